@@ -1,0 +1,95 @@
+"""Torch tensors as memory: how to view and allocate them, and where to launch."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from pacx.adapters import dlpack
+from pacx.adapters.base import EagerAdapter, Layout
+from pacx.adapters.prepare import Description
+from pacx.geometry import Shape
+from pacx.kernels.contract import CPU, Buffer, Context, Device
+from pacx.problem import Array
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+_cached_dtype_name = cache(dtype_name)
+
+
+def memory_format(layout: Layout, rank: int) -> torch.memory_format:
+    return _CHANNELS_LAST[rank] if layout == "channels_last" else torch.contiguous_format
+
+
+@cache
+def _torch_device(device: Device) -> torch.device:
+    return torch.device(str(device))
+
+
+class Tensors(EagerAdapter):
+    kind = "a torch tensor"
+
+    def describe(self, name: str, array: Array) -> Description:
+        if array.layout is not torch.strided or array.is_nested:
+            raise TypeError(f"{name} is a sparse or nested tensor, expected a dense one")
+        if array.is_cpu:
+            device = CPU
+        elif array.is_cuda:
+            device = Device("cuda", array.get_device())
+        else:
+            raise ValueError(f"{name} is on {array.device}, expected a cpu or cuda tensor")
+        return tuple(array.shape), _cached_dtype_name(array.dtype), device
+
+    def layout(self, array: Array) -> Layout:
+        if array.is_contiguous() or array.ndim not in _CHANNELS_LAST:
+            return "contiguous"
+        last = array.is_contiguous(memory_format=_CHANNELS_LAST[array.ndim])
+        return "channels_last" if last else "contiguous"
+
+    def convert(self, array: Array, dtype: str, layout: Layout) -> Array:
+        if array.is_neg():  # DLPack would export it with the wrong sign
+            array = array.resolve_neg()
+        if array.dtype is not getattr(torch, dtype):
+            array = array.to(getattr(torch, dtype))
+        if layout == "any" or (layout == "contiguous" and array.is_contiguous()):
+            return array
+        return array.contiguous(memory_format=memory_format(layout, array.ndim))
+
+    def empty(self, shape: Shape, dtype: str, device: Device, layout: Layout) -> Array:
+        return torch.empty(
+            shape,
+            dtype=getattr(torch, dtype),
+            device=_torch_device(device),
+            memory_format=memory_format(layout, len(shape)),
+        )
+
+    def full(self, shape: Shape, value: int, dtype: str, device: Device) -> Array:
+        return torch.full(shape, value, dtype=getattr(torch, dtype), device=_torch_device(device))
+
+    def view(self, array: Array) -> Buffer:
+        # Unlike Tensor.__dlpack__, this orders no streams and takes a tensor on any device.
+        return dlpack.view(torch.utils.dlpack.to_dlpack(array))  # type: ignore[attr-defined]
+
+    def context(self, device: Device) -> Context:
+        allocate = partial(self.scratch, device)
+        if device.kind == "cpu":
+            return Context(device, allocate, torch.get_num_threads())
+        stream = torch.cuda.current_stream(device.ordinal).cuda_stream
+        return Context(device, allocate, stream=stream, allow_tf32=torch.backends.cudnn.allow_tf32)
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        exportable = array.float() if array.dtype is torch.bfloat16 else array
+        values: NDArray[Any] = exportable.numpy(force=True)
+        return values
+
+    def from_numpy(self, values: NDArray[Any], dtype: str, device: Device) -> Array:
+        native = values.astype(values.dtype.newbyteorder("="))
+        return torch.from_numpy(native).to(_torch_device(device), getattr(torch, dtype))

@@ -1,0 +1,22 @@
+"""Pixel-adaptive convolution (Su et al., CVPR 2019) for NumPy, CuPy, PyTorch and JAX."""
+
+from pacx.affinity import Gaussian, InversePower
+from pacx.api import adapting_kernel, conv, conv_transpose, pool, pool_transpose, vjp
+from pacx.kernels import backends
+from pacx.settings import set_num_threads, use_backend
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Gaussian",
+    "InversePower",
+    "adapting_kernel",
+    "backends",
+    "conv",
+    "conv_transpose",
+    "pool",
+    "pool_transpose",
+    "set_num_threads",
+    "use_backend",
+    "vjp",
+]

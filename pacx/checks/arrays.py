@@ -1,0 +1,245 @@
+"""From a call's options and its arrays' shapes and dtypes to a `Problem`.
+
+Sizes are only compared and combined here, so a tracer's symbolic sizes pass through.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import prod
+
+from pacx.checks import limits
+from pacx.geometry import Axis, Geometry, Shape
+from pacx.problem import FLOAT_DTYPES, Options, PerAxis, Problem
+
+_FLOAT_ONLY = ("x", "weight", "bias", "kernel", "grad_y")
+
+
+def check_dtypes(dtypes: Mapping[str, str]) -> None:
+    for name, dtype in dtypes.items():
+        if dtype in FLOAT_DTYPES:
+            continue
+        if name in _FLOAT_ONLY:
+            raise TypeError(f"{name} has dtype {dtype}, expected one of {', '.join(FLOAT_DTYPES)}")
+        if not dtype.startswith(("int", "uint", "bool")):
+            raise TypeError(
+                f"{name} has dtype {dtype}, expected bool, an integer or one of "
+                f"{', '.join(FLOAT_DTYPES)}"
+            )
+
+
+def check_shapes(options: Options, shapes: Mapping[str, Shape]) -> Problem:
+    lead = "guide" if options.operator == "kernel" else "x"
+    if not 3 <= len(shapes[lead]) <= 5:
+        raise ValueError(
+            f"{lead} has shape {shapes[lead]}, expected (N, C, *space) with 1 to 3 spatial axes"
+        )
+    for name, shape in shapes.items():
+        if any(size == 0 for size in shape[1:]):
+            raise ValueError(f"{name} has shape {shape}, expected only the batch to be empty")
+        _check_size(name, shape)
+
+    geometry = _geometry(options, lead, shapes[lead], _window(options, shapes, lead))
+    batch = shapes[lead][0]
+    if options.operator == "kernel" and batch == 1 and shapes.get("mask"):
+        batch = shapes["mask"][0]
+    in_channels = 0 if options.operator == "kernel" else shapes["x"][1]
+    context = f"for {lead} of shape {shapes[lead]}"
+
+    guide_channels = 0
+    if options.affinity is None:
+        space = (*geometry.window, *geometry.output)
+        _check_image("kernel", shapes["kernel"], batch, "H", space, context)
+        heads = shapes["kernel"][1]
+    else:
+        _check_image("guide", shapes["guide"], batch, "G", geometry.neighbours().input, context)
+        guide_channels = shapes["guide"][1]
+        heads = guide_channels if options.channel_wise else 1
+        _check_parameters(options, shapes, guide_channels, len(geometry.axes))
+    if in_channels % heads != 0:
+        source = "kernel" if options.affinity is None else "guide"
+        raise ValueError(
+            f"{source} has shape {shapes[source]}, which gives {heads} heads; expected "
+            f"{_format((batch, 'H', *shapes[source][2:]))} with H dividing x's {in_channels} "
+            "channels"
+        )
+    if "mask" in shapes:
+        _check_image("mask", shapes["mask"], batch, 1, geometry.input, context)
+
+    out_channels = _out_channels(options, shapes, in_channels, geometry.window)
+    if "bias" in shapes and shapes["bias"] != (out_channels,):
+        raise ValueError(f"bias has shape {shapes['bias']}, expected ({out_channels},)")
+    problem = Problem(
+        options, geometry, batch, in_channels, out_channels, guide_channels, heads, "mask" in shapes
+    )
+    _check_size(f"the result {context}", problem.result_shape)
+    return problem
+
+
+def check_gradient(problem: Problem, shape: Shape) -> None:
+    if shape != problem.result_shape:
+        raise ValueError(f"grad_y has shape {shape}, expected {problem.result_shape}")
+
+
+def _format(shape: tuple[int | str, ...]) -> str:
+    return f"({', '.join(str(size) for size in shape)})"
+
+
+def _check_size(name: str, shape: Shape) -> None:
+    # Comparing a symbolic size would bind the trace to the limit; the real call checks it.
+    if not all(type(size) is int for size in shape):
+        return
+    if prod(shape) > limits.MAX_ELEMENTS or max(shape[2:], default=0) > limits.MAX_AXIS:
+        raise ValueError(
+            f"{name} has shape {shape}, expected at most {limits.MAX_ELEMENTS} elements and "
+            f"{limits.MAX_AXIS} on a spatial axis"
+        )
+
+
+def _check_image(
+    name: str, shape: Shape, batch: int, channels: int | str, space: Shape, context: str
+) -> None:
+    """`channels` is a number, or the letter that stands for any."""
+    if (
+        len(shape) != 2 + len(space)
+        or shape[2:] != space
+        or (shape[0] != batch and shape[0] != 1)
+        or (not isinstance(channels, str) and shape[1] != channels)
+    ):
+        batches = 1 if batch == 1 else f"{batch} or 1"
+        raise ValueError(
+            f"{name} has shape {shape}, expected {_format((batches, channels, *space))} {context}"
+        )
+
+
+def _per_axis(name: str, value: PerAxis, rank: int) -> Shape:
+    if not isinstance(value, tuple):
+        return (value,) * rank
+    if len(value) != rank:
+        raise ValueError(f"{name} is {value}, expected one integer or {rank}: one per spatial axis")
+    return value
+
+
+def _window(options: Options, shapes: Mapping[str, Shape], lead: str) -> Shape:
+    rank = len(shapes[lead]) - 2
+    if options.kernel_size is not None:
+        window = _per_axis("kernel_size", options.kernel_size, rank)
+        came = f"kernel_size is {options.kernel_size}"
+    else:
+        window = tuple([int(size) for size in shapes["weight"][2:]])
+        came = f"weight has shape {shapes['weight']}"
+        if len(window) != rank or shapes["weight"][0] == 0:
+            raise ValueError(
+                f"{came}, expected two channel axes and {rank} of the window, none empty, for x "
+                f"of shape {shapes['x']}"
+            )
+    if max(window) > limits.MAX_WINDOW or prod(window) > limits.MAX_TAPS:
+        raise ValueError(
+            f"{came}, expected a window of at most {limits.MAX_WINDOW} on an axis and "
+            f"{limits.MAX_TAPS} taps in all"
+        )
+    if options.affinity is not None and any(size % 2 == 0 for size in window):
+        raise ValueError(f"{came}, expected an odd window: a guide needs a middle tap")
+    return window
+
+
+def _padding(options: Options, window: Shape, dilation: Shape) -> Shape:
+    if not isinstance(options.padding, str):
+        return _per_axis("padding", options.padding, len(window))
+    reaches = [d * (k - 1) for k, d in zip(window, dilation, strict=True)]
+    if any(reach % 2 for reach in reaches):
+        raise ValueError(
+            f"padding is 'same', but window {window} with dilation {dilation} needs half a "
+            "pixel; expected dilation * (window - 1) to be even"
+        )
+    return tuple([reach // 2 for reach in reaches])
+
+
+def _geometry(options: Options, lead: str, shape: Shape, window: Shape) -> Geometry:
+    rank = len(window)
+    stride = _per_axis("stride", options.stride, rank)
+    dilation = _per_axis("dilation", options.dilation, rank)
+    extra = _per_axis("output_padding", options.output_padding, rank)
+    padding = _padding(options, window, dilation)
+    setting = f"window {window}, stride {stride}, padding {padding} and dilation {dilation}"
+    axes = []
+    for size, k, s, p, d, e in zip(
+        shape[2:], window, stride, padding, dilation, extra, strict=True
+    ):
+        if not options.transposed:
+            if e != 0:
+                raise ValueError(f"output_padding is {extra}, expected 0 unless transposed")
+            axis = Axis.ordinary(size, k, s, p, d)
+        elif e >= max(s, d):
+            raise ValueError(
+                f"output_padding is {extra}, expected less than stride {stride} or dilation "
+                f"{dilation}"
+            )
+        elif lead == "x":
+            axis = Axis.transposed(size, k, s, p, d, e)
+        else:
+            steps = (size - Axis.transposed(1, k, s, p, d, e).output) // s
+            axis = Axis.transposed(steps + 1, k, s, p, d, e)
+            if steps < 0 or axis.output != size:
+                raise ValueError(
+                    f"guide has shape {shape}, expected the size of an output: no input gives "
+                    f"{size} with output_padding {extra}, {setting}"
+                )
+        if axis.output < 1:
+            raise ValueError(
+                f"{lead} has shape {shape}, which is too small for {setting}: expected at least "
+                "one output on each axis"
+            )
+        axes.append(axis)
+    return Geometry(tuple(axes), options.transposed)
+
+
+def _out_channels(
+    options: Options, shapes: Mapping[str, Shape], channels: int, window: Shape
+) -> int:
+    if options.operator != "conv":
+        if shapes.get("weight", window) != window:
+            raise ValueError(f"weight has shape {shapes['weight']}, expected the window, {window}")
+        return channels
+    groups, weight = options.groups, shapes["weight"]
+    if channels % groups != 0:
+        raise ValueError(f"groups is {groups}, expected a divisor of x's {channels} channels")
+    context = f"for x of shape {shapes['x']} and groups={groups}"
+    if options.transposed:
+        if weight[0] != channels:
+            expected = _format((channels, "O/groups", *window))
+            raise ValueError(f"weight has shape {weight}, expected {expected} {context}")
+        return weight[1] * groups
+    if weight[1] != channels // groups or weight[0] % groups != 0:
+        expected = _format(("O", channels // groups, *window))
+        divisible = f", with O a multiple of {groups}" if groups > 1 else ""
+        raise ValueError(f"weight has shape {weight}, expected {expected} {context}{divisible}")
+    return weight[0]
+
+
+def _check_parameters(
+    options: Options, arrays: Mapping[str, Shape], channels: int, rank: int
+) -> None:
+    shapes = {**arrays, **{numbers.name: numbers.shape for numbers in options.numbers}}
+    per_head = (channels, "guide channel") if options.channel_wise else None
+    counts = {
+        "sigma": (channels, "guide channel"),
+        "spatial_sigma": (rank, "spatial axis"),
+        "alpha": per_head,
+        "exponent": per_head,
+    }
+    for name, count in counts.items():
+        shape = shapes.get(name, ())
+        if shape != () and shape != (1,) and (count is None or shape != count[:1]):
+            several = f"or {count[0]}: one per {count[1]}" if count else "unless channel_wise"
+            raise ValueError(f"{name} has shape {shape}, expected one number {several}")
+    smoothing = shapes.get("smoothing")
+    if smoothing is not None and (
+        len(smoothing) != rank
+        or any(size % 2 == 0 or size > limits.MAX_WINDOW for size in smoothing)
+        or prod(smoothing) > limits.MAX_TAPS
+    ):
+        raise ValueError(
+            f"smoothing has shape {smoothing}, expected {rank} odd sizes, one per spatial axis, "
+            f"of at most {limits.MAX_WINDOW} each and {limits.MAX_TAPS} taps in all"
+        )

@@ -1,0 +1,73 @@
+"""Checks of one plain argument, each returning it in its canonical form."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from pacx.checks import limits
+from pacx.geometry import Shape
+from pacx.problem import Numbers, PerAxis
+
+_REALS = (int, float, np.integer, np.floating)
+
+
+def type_name(value: object) -> str:
+    kind = type(value)
+    package = kind.__module__.partition(".")[0]
+    return kind.__name__ if package == "builtins" else f"{package}.{kind.__name__}"
+
+
+def check_flag(name: str, value: object) -> bool:
+    if value is True or value is False:
+        return value
+    if isinstance(value, (int, np.bool_)) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
+def check_integer(name: str, value: object, lowest: int, highest: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
+        raise TypeError(f"{name} must be an integer, got {type_name(value)} {value!r}")
+    if not lowest <= value <= highest:
+        raise ValueError(f"{name} must be from {lowest} to {highest}, got {value}")
+    return int(value)
+
+
+def check_per_axis(name: str, value: object, lowest: int, highest: int) -> PerAxis:
+    if isinstance(value, (tuple, list)):
+        return tuple([check_integer(name, item, lowest, highest) for item in value])
+    return check_integer(name, value, lowest, highest)
+
+
+def check_parameter(name: str, value: Any) -> Numbers | None:
+    """An affinity's parameter as checked numbers, or None if it is an array."""
+    if not isinstance(value, _REALS) and hasattr(value, "shape"):
+        return None
+    shape, values = _flatten(name, value, depth=3)
+    for number in values:
+        if name in ("sigma", "spatial_sigma"):
+            if not limits.MIN_SIGMA <= number <= inf:
+                raise ValueError(
+                    f"{name} must be positive (at least {limits.MIN_SIGMA}), got {number}"
+                )
+        elif not abs(number) <= limits.MAX_NUMBER:
+            raise ValueError(f"{name} must be finite (within {limits.MAX_NUMBER}), got {number}")
+    return Numbers(name, shape, values)
+
+
+def _flatten(name: str, value: Any, depth: int) -> tuple[Shape, tuple[float, ...]]:
+    if isinstance(value, _REALS) and not isinstance(value, bool):
+        if isinstance(value, int) and abs(value) > limits.MAX_NUMBER:
+            raise ValueError(f"{name} must be within {limits.MAX_NUMBER}, got a larger integer")
+        return (), (float(value),)
+    if depth == 0 or not isinstance(value, (tuple, list)):
+        raise TypeError(
+            f"{name} must be a number, a sequence of numbers or an array, got {type_name(value)}"
+        )
+    rows = [_flatten(name, item, depth - 1) for item in value]
+    if not rows or any(shape != rows[0][0] for shape, _ in rows):
+        raise ValueError(f"{name} must be a full, rectangular table of numbers, got {value!r}")
+    return (len(rows), *rows[0][0]), tuple([number for _, row in rows for number in row])

@@ -1,0 +1,76 @@
+"""The table of backends. None is imported before its first use."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple, cast
+
+from pacx.checks.values import type_name
+from pacx.kernels.contract import Backend, Device, DeviceKind
+
+
+class Status(NamedTuple):
+    """Whether a backend can run here and, if not, why."""
+
+    available: bool
+    reason: str
+
+
+class Entry(NamedTuple):
+    module: str
+    device: DeviceKind
+    obstacle: Callable[[], str]  # why it cannot run here, or ""
+
+
+def _numba_obstacle() -> str:
+    return "" if importlib.util.find_spec("numba") else "Numba is not installed: pip install numba"
+
+
+def _not_built() -> str:
+    return "this version of pacx has no CUDA kernels"
+
+
+BACKENDS = {
+    "reference": Entry("pacx.kernels.reference", "cpu", lambda: ""),
+    "numba_cpu": Entry("pacx.kernels.numba_cpu", "cpu", _numba_obstacle),
+    "cupy_raw": Entry("pacx.kernels.cupy_raw", "cuda", _not_built),
+    "numba_cuda": Entry("pacx.kernels.numba_cuda", "cuda", _not_built),
+}
+DEFAULTS: dict[DeviceKind, str] = {"cpu": "numba_cpu", "cuda": "cupy_raw"}
+
+
+def backends() -> dict[str, Status]:
+    """Each backend's name, with `status.available` and, if it is not, `status.reason`."""
+    reasons = {name: entry.obstacle() for name, entry in BACKENDS.items()}
+    return {name: Status(not reason, reason) for name, reason in reasons.items()}
+
+
+def check_name(argument: str, name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"{argument} must be a backend's name, got {type_name(name)}")
+    if name not in BACKENDS:
+        raise ValueError(f"{argument} is {name!r}, expected one of {', '.join(BACKENDS)}")
+    return name
+
+
+@cache
+def load(name: str) -> Backend:
+    reason = BACKENDS[name].obstacle()
+    if reason:
+        raise RuntimeError(f"backend {name!r} cannot run here: {reason}")
+    return cast(Backend, importlib.import_module(BACKENDS[name].module))
+
+
+def select(name: str | None, device: Device) -> Backend:
+    """The named backend, or the default, for arrays on `device`. It never falls back."""
+    name = DEFAULTS[device.kind] if name is None else check_name("backend", name)
+    backend = load(name)
+    if BACKENDS[name].device != device.kind:
+        raise ValueError(
+            f"backend {name!r} takes {BACKENDS[name].device} arrays, but these are on {device}; "
+            f"move them, or use backend {DEFAULTS[device.kind]!r}"
+        )
+    return backend

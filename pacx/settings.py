@@ -1,0 +1,62 @@
+"""The user's standing choices: the backend and the number of threads."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from pacx import kernels
+from pacx.checks import limits
+from pacx.checks.values import check_integer
+
+_backend: ContextVar[str | None] = ContextVar("pacx_backend", default=None)
+_threads: int | None = None
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Runs the calls inside the `with` block on backend `name`.
+
+    It holds for this thread or task alone. It beats `PACX_BACKEND` and yields to `backend=`.
+    """
+    kernels.load(kernels.check_name("name", name))
+    token = _backend.set(name)
+    try:
+        yield
+    finally:
+        _backend.reset(token)
+
+
+def chosen_backend(argument: str | None) -> str | None:
+    """The backend that the user asked for, or None for the device's default."""
+    if argument is not None:
+        return kernels.check_name("backend", argument)
+    name = _backend.get()
+    if name is not None:
+        return name
+    name = os.environ.get("PACX_BACKEND")
+    return kernels.check_name("PACX_BACKEND", name) if name else None
+
+
+def set_num_threads(n: int) -> None:
+    """Sets how many threads a CPU call may use. It beats `PACX_NUM_THREADS`.
+
+    The default is every core that the process may run on. Calls on torch tensors follow
+    `torch.set_num_threads` instead. Results do not depend on the count.
+    """
+    global _threads
+    _threads = check_integer("n", n, 1, limits.MAX_THREADS)
+
+
+def num_threads() -> int:
+    if _threads is not None:
+        return _threads
+    text = os.environ.get("PACX_NUM_THREADS", "").strip()
+    if not text:
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+        return len(cores) or os.cpu_count() or 1
+    if not text.isdecimal():
+        raise ValueError(f"PACX_NUM_THREADS must be a positive integer, got {text!r}")
+    return check_integer("PACX_NUM_THREADS", int(text), 1, limits.MAX_THREADS)

@@ -1,0 +1,35 @@
+"""Every backend against `reference`, forward and backward, on generated calls."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.strategies import LAYOUTS, calls
+
+
+@given(calls())
+def test_any_call_matches_the_reference(target, call):
+    function, arguments = call
+    target.compare(function, **arguments)
+
+
+@given(calls(dtypes=("float16", "float32", "float64"), layouts=LAYOUTS, largest=(20, 5, 2)))
+def test_any_dtype_and_strides_match_the_reference(target, call):
+    function, arguments = call
+    before = {name: a.copy() for name, a in arguments.items() if isinstance(a, np.ndarray)}
+    target.compare(function, **arguments)
+    for name, array in before.items():
+        np.testing.assert_array_equal(arguments[name], array)
+
+
+@given(calls(largest=(20, 5, 2)), st.data())
+def test_a_gradient_has_the_same_bits_alone_as_among_the_others(target, call, data):
+    function, arguments = call
+    result, pullback = target.vjp(function, **arguments)
+    y = result[0] if arguments.get("return_mask") else result
+    grad_y = np.random.default_rng(0).standard_normal(y.shape).astype(y.dtype)
+    everything = pullback(grad_y)
+    name = data.draw(st.sampled_from(sorted(everything)))
+    alone = target.vjp(function, **arguments, wrt=(name,))[1](grad_y)
+    assert list(alone) == [name]
+    np.testing.assert_array_equal(alone[name], everything[name])

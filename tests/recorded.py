@@ -1,0 +1,31 @@
+"""Float64 results and gradients recorded by running pacnet's layers on random inputs.
+
+`pacnet.json` lists each case's name, layer and constructor arguments. `pacnet.npz` holds its
+arrays under `{name}/{key}`: the inputs `x`, `guide` and `mask`, the `state_dict` as `state/*`,
+the results `kernel`, `y` and `output_mask`, and `grad_y` with the gradients `grad/*` it gave.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from pacx.testing import relative_error
+
+DATA = Path(__file__).parent / "data"
+
+
+def cases(*layers):
+    found = json.loads((DATA / "pacnet.json").read_text())
+    return [case for case in found if not layers or case["layer"] in layers]
+
+
+def arrays(case):
+    prefix = case["name"] + "/"
+    with np.load(DATA / "pacnet.npz") as stored:
+        return {key.removeprefix(prefix): stored[key] for key in stored if key.startswith(prefix)}
+
+
+def assert_agrees(found, expected):
+    assert found.shape == expected.shape
+    assert relative_error(np.asarray(found), expected) <= 1e-9

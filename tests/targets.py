@@ -1,0 +1,67 @@
+"""The backends that the common suite runs on, and the kind of array that each is fed.
+
+PACX_TEST_BACKENDS lists those that a run must cover, as `backend` or `backend:framework`.
+"""
+
+import dataclasses
+import importlib
+import os
+
+import numpy as np
+
+import pacx
+from pacx import kernels
+from pacx.adapters.base import Adapter
+from pacx.kernels.contract import Device
+from pacx.testing import assert_matches_reference
+
+DEFAULT = "reference,numba_cpu"
+ADAPTERS = {"numpy": "pacx.adapters.numpy", "torch": "pacx.adapters.torch.adapter"}
+
+
+def required():
+    return os.environ.get("PACX_TEST_BACKENDS", DEFAULT).split(",")
+
+
+def open_target(name):
+    backend, _, framework = name.partition(":")
+    kernels.load(kernels.check_name("PACX_TEST_BACKENDS", backend))
+    adapter = importlib.import_module(ADAPTERS[framework or "numpy"]).ADAPTER
+    return Target(backend, adapter, Device(kernels.BACKENDS[backend].device))
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Runs calls that are written with NumPy arrays on one backend and kind of array."""
+
+    backend: str
+    adapter: Adapter
+    device: Device
+
+    def put(self, value):
+        if isinstance(value, np.ndarray):
+            return self.adapter.from_numpy(value, value.dtype.name, self.device)
+        if isinstance(value, pacx.Gaussian | pacx.InversePower):
+            return type(value)(**{name: self.put(field) for name, field in vars(value).items()})
+        return value
+
+    def get(self, value):
+        if isinstance(value, tuple):
+            return tuple(self.get(item) for item in value)
+        if isinstance(value, dict):
+            return {name: self.get(item) for name, item in value.items()}
+        return self.adapter.to_numpy(value)
+
+    def _call(self, function, args, kwargs):
+        kwargs = {name: self.put(value) for name, value in kwargs.items()}
+        return function(*map(self.put, args), backend=self.backend, **kwargs)
+
+    def run(self, function, *args, **kwargs):
+        return self.get(self._call(function, args, kwargs))
+
+    def vjp(self, function, *args, **kwargs):
+        result, pullback = self._call(pacx.vjp, (function, *args), kwargs)
+        return self.get(result), lambda grad_y: self.get(pullback(self.put(grad_y)))
+
+    def compare(self, function, *args, **kwargs):
+        return self._call(assert_matches_reference, (function, *args), kwargs)

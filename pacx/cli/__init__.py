@@ -1,0 +1,76 @@
+"""The `pacx` command.
+
+Each command is a module here with `HELP`, `add_arguments(parser)` and `run(args) -> int`. All are
+imported for `--help`, so they import what is heavy or optional inside `run`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+
+import pacx
+
+__all__ = ["main"]
+
+_COMMANDS = ("demo", "upsample", "filter", "check", "bench")
+
+# The extra that installs each optional package, unless the command has an extra of its own name.
+_EXTRAS = {
+    "PIL": "files",
+    "imagecodecs": "files",
+    "tifffile": "files",
+    "torch": "torch",
+    "cupy": "cuda12",
+}
+_COMMANDS_WITH_EXTRA = ("demo", "bench")
+_INTERRUPTED = 130  # as shells report SIGINT
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status. `argv` defaults to the process's."""
+    args = _parser().parse_args(argv)
+    try:
+        status: int = args.run(args)
+    except KeyboardInterrupt:
+        return _fail(args.command, "interrupted", _INTERRUPTED)
+    except ModuleNotFoundError as error:
+        return _fail(args.command, _missing_package(args.command, error))
+    except MemoryError as error:
+        return _fail(args.command, f"out of memory: {error}" if str(error) else "out of memory")
+    except (ValueError, TypeError, OSError, RuntimeError) as error:
+        if args.traceback:
+            raise
+        return _fail(args.command, str(error))
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="pacx", description="Pixel-adaptive convolution.")
+    parser.add_argument("--version", action="version", version=f"pacx {pacx.__version__}")
+    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name in _COMMANDS:
+        if importlib.util.find_spec(f"{__name__}.{name}") is None:
+            continue
+        module = importlib.import_module(f"{__name__}.{name}")
+        command = commands.add_parser(name, help=module.HELP, description=module.HELP)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def _missing_package(command: str, error: ModuleNotFoundError) -> str:
+    package = (error.name or "").partition(".")[0]
+    extra = command if command in _COMMANDS_WITH_EXTRA else _EXTRAS.get(package)
+    if extra is None or package in ("", "pacx"):
+        return str(error)
+    return f'{package} is not installed: run pip install ".[{extra}]" in a clone of pacx'
+
+
+def _fail(command: str, message: str, status: int = 1) -> int:
+    print(f"pacx {command}: {' '.join(message.splitlines())}", file=sys.stderr)
+    return status

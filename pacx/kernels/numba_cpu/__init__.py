@@ -1,0 +1,77 @@
+"""The CPU backend: explicit vector kernels in Numba, on blocks that stay in the cache.
+
+`plan` and `blocking` cut a call into blocks, `launch` shares them among threads, and `sweeps`
+takes each through `staging`, `guide` and `conv` or `pool`. All vector code is in `simd`.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pacx.kernels.contract import Buffer, Buffers, Context
+from pacx.kernels.numba_cpu.job import SUMS
+from pacx.kernels.numba_cpu.launch import launch
+from pacx.problem import Problem
+
+READS_HALF = False
+READS_STRIDES = True
+
+
+def forward(problem: Problem, inputs: Buffers, outputs: Buffers, context: Context) -> None:
+    operands = {**inputs, **outputs}
+    _smooth_centres(problem, operands, context)
+    launch(problem, operands, {}, context.threads)
+
+
+def backward(problem: Problem, inputs: Buffers, gradients: Buffers, context: Context) -> None:
+    operands = dict(inputs)
+    smoothing = _smooth_centres(problem, operands, context)
+    for name in ("x", "guide", "kernel"):
+        if name in gradients:
+            gradient = gradients[name]
+            if gradient.shape[0] != problem.batch:  # shared by the batch: summed below
+                gradient = context.allocate((problem.batch, *gradient.shape[1:]), gradient.dtype)
+            if name != "kernel" or problem.geometry.transposed:
+                gradient.to_numpy().fill(0)
+            operands["grad_" + name] = gradient
+    through_centre = smoothing and gradients.keys() & {"guide", "smoothing"}
+    if through_centre:
+        operands["grad_centre"] = context.allocate(operands["centre"].shape, inputs["guide"].dtype)
+    launch(problem, operands, {n: gradients[n] for n in SUMS if n in gradients}, context.threads)
+
+    if smoothing and through_centre:
+        pooling, pooled = smoothing
+        pooled["grad_y"] = operands["grad_centre"]
+        if "guide" in gradients:
+            pooled["grad_x"] = operands["grad_guide"]
+        totals = {"weight": gradients["smoothing"]} if "smoothing" in gradients else {}
+        launch(pooling, pooled, totals, context.threads)
+    for name in ("guide", "kernel"):
+        if name in gradients and operands["grad_" + name] is not gradients[name]:
+            per_sample = operands["grad_" + name].to_numpy()
+            per_sample.sum(axis=0, keepdims=True, out=gradients[name].to_numpy())
+
+
+def _smooth_centres(
+    problem: Problem, operands: dict[str, Buffer], context: Context
+) -> tuple[Problem, dict[str, Buffer]] | None:
+    """Puts the smoothed centres in place of any smoothing filter.
+
+    They are the guide pooled with `K = 1` and that filter as the weight. Returns that pooling.
+    """
+    weight = operands.pop("smoothing", None)
+    for name, shape, values in problem.options.numbers:
+        if name == "smoothing":
+            weight = Buffer.from_numpy(np.array(values, operands["guide"].dtype).reshape(shape))
+    if weight is None:
+        return None
+    geometry, channels = problem.geometry.centres(weight.shape), problem.guide_channels
+    options = problem.options._replace(
+        operator="pool", transposed=False, affinity=None, normalize=False, numbers=()
+    )
+    pooling = Problem(options, geometry, problem.batch, channels, channels, 0, 1, masked=False)
+    ones = np.broadcast_to(np.ones((), weight.dtype), (1, 1, *weight.shape, *geometry.output))
+    pooled = {"x": operands["guide"], "kernel": Buffer.from_numpy(ones), "weight": weight}
+    operands["centre"] = context.allocate(pooling.result_shape, weight.dtype)
+    launch(pooling, {**pooled, "y": operands["centre"]}, {}, context.threads)
+    return pooling, pooled

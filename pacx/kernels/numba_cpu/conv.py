@@ -1,0 +1,134 @@
+"""Convolution on one tile and one chunk of input channels, as matrix products.
+
+A panel holds `K * x` for a few taps of the chunk, a row for each (tap, channel), and stays in the
+first-level cache. The weights are arranged to match: a row of output channels for each.
+"""
+
+from __future__ import annotations
+
+from pacx.kernels.numba_cpu.jit import device
+from pacx.kernels.numba_cpu.job import DATA_OFFSET, TAP_WORDS, Job
+from pacx.kernels.numba_cpu.simd.memory import Pointer, add_row, advance, integers, reals
+from pacx.kernels.numba_cpu.simd.product import multiply_pair, multiply_single, multiply_tile
+from pacx.kernels.numba_cpu.simd.tiles import fma, lanes, load, splat, store, where
+from pacx.kernels.numba_cpu.target import TILE_REGISTERS
+
+
+@device
+def arrange(job: Job, weight: Pointer, slots: int) -> None:
+    """Copies the weights into their arranged order or, given slots, their summed gradient back."""
+    arranged = reals(weight, job.partials if slots else job.arranged)
+    for slot in range(1, slots):
+        add_row(arranged, advance(arranged, slot * job.weight_size), job.weight_size)
+    inputs, outputs = job.in_channels // job.groups, job.out_channels // job.groups
+    order, step = integers(job.weight_order), job.weight_out
+    for channel in range(job.in_channels):
+        group, c = divmod(channel, inputs)
+        within = c % job.chunk
+        count = min(job.chunk, inputs - (c - within))
+        filters = advance(weight, group * inputs * outputs * job.taps + c * job.weight_in)
+        for t in range(job.taps):
+            row = (channel - within) * job.taps + t * count + within
+            values, taps = advance(arranged, row * job.weight_pitch), advance(filters, order[t])
+            if slots:
+                for o in range(outputs):
+                    taps[o * step] = values[o]
+            else:
+                for o in range(outputs):
+                    values[o] = taps[o * step]
+
+
+@device
+def _weight_row(job: Job, first: int, count: int, tap: int) -> int:
+    return int((first * job.taps + (job.first_tap + tap) * count) * job.weight_pitch)
+
+
+@device
+def convolve(job: Job, s: Pointer, tile: int, first: int, count: int) -> None:
+    """`result[o] += sum(t, c) W[o, c, t] * K[t] * x[c, t]` over channels `first:first + count`."""
+    taps, pitch, width = integers(job.tap_table), job.data_spans.pitch, lanes(s)
+    data = advance(s, job.at.data + integers(job.tile_table)[tile])
+    kernel = advance(s, job.at.kernel + tile * job.kernel_step)
+    panel, result = advance(s, job.at.panel), advance(s, job.at.result + tile * width)
+    per_head, outputs = job.in_channels // job.heads, job.out_channels // job.groups
+    first_head, last_head = first // per_head, (first + count - 1) // per_head
+    for start in range(0, job.tap_count, job.panel_taps):
+        rows = 0
+        for t in range(start, min(start + job.panel_taps, job.tap_count)):
+            offset = taps[t * TAP_WORDS + DATA_OFFSET]
+            for head in range(first_head, last_head + 1):
+                k = load(kernel, (t * job.heads + head) * job.kernel_pitch)
+                low = head * per_head - first
+                for c in range(max(0, low), min(count, low + per_head)):
+                    store(panel, rows * width, k * load(data, c * pitch + offset))
+                    rows += 1
+        weights = advance(reals(s, job.arranged), _weight_row(job, first, count, start))
+        multiply_tile(
+            result,
+            job.output_spans.pitch,
+            weights,
+            1,
+            job.weight_pitch,
+            panel,
+            width,
+            outputs,
+            rows,
+            True,
+        )
+
+
+@device
+def _use_panel(job: Job, s: Pointer, tile: int, first: int, count: int, t: int, z: Pointer) -> None:
+    """Takes one tap's rows of `Z`: `grad_x += K * Z` and `grad_K += Z * x`. Leaves `K * x`."""
+    cell = integers(job.tile_table)[tile] + integers(job.tap_table)[t * TAP_WORDS + DATA_OFFSET]
+    data, gradient = advance(s, job.at.data + cell), advance(s, job.at.grad_data + cell)
+    pitch, width, per_head = job.data_spans.pitch, lanes(s), job.in_channels // job.heads
+    valid, wanted = load(s, job.at.valid + tile * width), job.grad_x.address
+    for head in range(first // per_head, (first + count - 1) // per_head + 1):
+        row = tile * job.kernel_step + (t * job.heads + head) * job.kernel_pitch
+        k, grad_k = load(s, job.at.kernel + row), load(s, job.at.grad_kernel + row)
+        low = head * per_head - first
+        for c in range(max(0, low), min(count, low + per_head)):
+            x, product = load(data, c * pitch), load(z, c * width)
+            grad_k = fma(product, x, grad_k)
+            store(z, c * width, where(valid, k * x, splat(s, 0)))
+            if wanted:
+                store(gradient, c * pitch, fma(k, product, load(gradient, c * pitch)))
+        store(s, job.at.grad_kernel + row, grad_k)
+
+
+@device
+def _add_weight_gradient(job: Job, s: Pointer, tile: int, at: int, rows: int) -> None:
+    """`grad_W[row, o] += sum(lane) panel[row, lane] * grad_y[lane, o]`, into this slot's share."""
+    pitch, width, outputs = job.weight_pitch, lanes(s), job.out_channels // job.groups
+    partial = advance(reals(s, job.partials), job.slot * job.weight_size + at)
+    panel, transposed = (
+        advance(s, job.at.panel),
+        advance(s, job.at.transposed + tile * width * pitch),
+    )
+    register = width // TILE_REGISTERS
+    for o in range(0, outputs, 2 * register):
+        to, grad_y = advance(partial, o), advance(transposed, o)
+        if outputs - o > register:
+            multiply_pair(to, pitch, panel, width, 1, grad_y, pitch, rows, width, True)
+        else:
+            multiply_single(to, pitch, panel, width, 1, grad_y, pitch, rows, width, True)
+
+
+@device
+def convolve_backward(job: Job, s: Pointer, tile: int, first: int, count: int) -> None:
+    """`Z = W^T grad_y` serves the gradients of both `x` and K; `K * x` then gives the weights'."""
+    width, outputs = lanes(s), job.out_channels // job.groups
+    panel, grad_y = advance(s, job.at.panel), advance(s, job.at.result + tile * width)
+    for start in range(0, job.tap_count, job.panel_taps):
+        taps = min(job.panel_taps, job.tap_count - start)
+        at, rows = _weight_row(job, first, count, start), taps * count
+        if job.grad_x.address or job.wants_kernel:
+            weights, pitch = advance(reals(s, job.arranged), at), job.output_spans.pitch
+            multiply_tile(
+                panel, width, weights, job.weight_pitch, 1, grad_y, pitch, rows, outputs, False
+            )
+        for t in range(taps):
+            _use_panel(job, s, tile, first, count, start + t, advance(panel, t * count * width))
+        if job.wants_weight:
+            _add_weight_gradient(job, s, tile, at, rows)

@@ -1,0 +1,170 @@
+"""Small pieces of LLVM code, on one vector register, that the intrinsics share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import factorial, log, sqrt
+from typing import Any
+
+from llvmlite import ir
+
+from pacx.kernels.numba_cpu.target import register_lanes
+
+Builder = Any
+Value = Any
+Type = Any
+
+INDEX = ir.IntType(64)
+_INT32 = ir.IntType(32)
+
+
+def index(number: int) -> Value:
+    return ir.Constant(INDEX, number)
+
+
+def bits(element: Type) -> int:
+    return 32 if isinstance(element, ir.FloatType) else 64
+
+
+def register_type(element: Type) -> Type:
+    return ir.VectorType(element, register_lanes(bits(element) // 8))
+
+
+def constant(kind: Type, number: float) -> Value:
+    return ir.Constant(kind, [number] * kind.count)
+
+
+def shuffle(builder: Builder, left: Value, right: Value, lanes: Sequence[int]) -> Value:
+    order = ir.Constant(ir.VectorType(_INT32, len(lanes)), list(lanes))
+    return builder.shuffle_vector(left, right, order)
+
+
+def broadcast(builder: Builder, scalar: Value, count: int) -> Value:
+    empty = ir.Constant(ir.VectorType(scalar.type, count), ir.Undefined)
+    first = builder.insert_element(empty, scalar, ir.Constant(_INT32, 0))
+    return shuffle(builder, first, empty, [0] * count)
+
+
+def call(builder: Builder, name: str, result: Type, *arguments: Value) -> Value:
+    function = builder.module.globals.get(name)
+    if function is None:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = ir.Function(builder.module, signature, name)
+    return builder.call(function, arguments)
+
+
+def _suffix(kind: Type) -> str:
+    return f"v{kind.count}f{bits(kind.element)}"
+
+
+def first_lanes(builder: Builder, count: Value, lanes: int) -> Value:
+    """A mask of the first `count` lanes; `count` may be negative or too large."""
+    count = builder.select(builder.icmp_signed(">", count, index(lanes)), index(lanes), count)
+    count = builder.select(builder.icmp_signed("<", count, index(0)), index(0), count)
+    limit = broadcast(builder, builder.trunc(count, _INT32), lanes)
+    return builder.icmp_signed("<", ir.Constant(limit.type, list(range(lanes))), limit)
+
+
+def load(builder: Builder, pointer: Value, offset: Value, mask: Value = None) -> Value:
+    """One register. Lanes outside `mask` are zero, and their memory is not touched."""
+    kind = register_type(pointer.type.pointee)
+    address = builder.bitcast(builder.gep(pointer, [offset]), kind.as_pointer())
+    if mask is None:
+        return builder.load(address, align=4)
+    name = f"llvm.masked.load.{_suffix(kind)}.p0"
+    return call(builder, name, kind, address, ir.Constant(_INT32, 4), mask, constant(kind, 0))
+
+
+def store(
+    builder: Builder, pointer: Value, offset: Value, value: Value, mask: Value = None
+) -> None:
+    address = builder.bitcast(builder.gep(pointer, [offset]), value.type.as_pointer())
+    if mask is None:
+        builder.store(value, address, align=4)
+    else:
+        name = f"llvm.masked.store.{_suffix(value.type)}.p0"
+        call(builder, name, ir.VoidType(), value, address, ir.Constant(_INT32, 4), mask)
+
+
+def loop(
+    builder: Builder,
+    count: Value,
+    start: Sequence[Value],
+    body: Callable[[Value, Sequence[Value]], Sequence[Value]],
+) -> Sequence[Value]:
+    """`for i in range(count): state = body(i, state)`, from `start`; returns the last state."""
+    before = builder.block
+    head, inside, after = (builder.append_basic_block() for _ in range(3))
+    builder.branch(head)
+    builder.position_at_end(head)
+    counter, *state = phis = [builder.phi(value.type) for value in (index(0), *start)]
+    builder.cbranch(builder.icmp_signed("<", counter, count), inside, after)
+    builder.position_at_end(inside)
+    following = [*body(counter, state)]
+    following.insert(0, builder.add(counter, index(1)))
+    for phi, first, then in zip(phis, (index(0), *start), following, strict=True):
+        phi.add_incoming(first, before)
+        phi.add_incoming(then, builder.block)
+    builder.branch(head)
+    builder.position_at_end(after)
+    return state
+
+
+def fma(builder: Builder, a: Value, b: Value, c: Value) -> Value:
+    return call(builder, f"llvm.fmuladd.{_suffix(a.type)}", a.type, a, b, c)
+
+
+def at_least(builder: Builder, value: Value, floor: Value) -> Value:
+    return builder.select(builder.fcmp_ordered(">", floor, value), floor, value)
+
+
+def at_most(builder: Builder, value: Value, ceiling: Value) -> Value:
+    return builder.select(builder.fcmp_ordered("<", ceiling, value), ceiling, value)
+
+
+def where(builder: Builder, condition: Value, then: Value, otherwise: Value) -> Value:
+    nonzero = builder.fcmp_unordered("!=", condition, constant(condition.type, 0))
+    return builder.select(nonzero, then, otherwise)
+
+
+def _polynomial(builder: Builder, x: Value, coefficients: Sequence[float]) -> Value:
+    total = constant(x.type, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(builder, total, x, constant(x.type, coefficient))
+    return total
+
+
+def _format(kind: Type) -> tuple[Type, int, int]:
+    """The integers of the same width, the bits of the mantissa and the exponent's bias."""
+    width = bits(kind.element)
+    mantissa, bias = (23, 127) if width == 32 else (52, 1023)
+    return ir.VectorType(ir.IntType(width), kind.count), mantissa, bias
+
+
+def exp2(builder: Builder, x: Value) -> Value:
+    """`2^n * 2^f` with whole `n` and `|f| <= 1/2`. It is exactly 0 where it would be subnormal."""
+    integers, mantissa, bias = _format(x.type)
+    x = at_least(builder, x, constant(x.type, -bias))
+    # Adding this rounds x and leaves the biased exponent of 2^n in the lowest bits.
+    shifter = constant(x.type, 1.5 * 2**mantissa + bias)
+    shifted = builder.fadd(x, shifter)
+    fraction = builder.fsub(x, builder.fsub(shifted, shifter))
+    power = builder.shl(builder.bitcast(shifted, integers), constant(integers, mantissa))
+    series = [log(2) ** k / factorial(k) for k in range(7 if mantissa == 23 else 13)]
+    return builder.fmul(_polynomial(builder, fraction, series), builder.bitcast(power, x.type))
+
+
+def log2(builder: Builder, x: Value) -> Value:
+    """`n + log2(m)` with `m` within a factor of sqrt(2) of 1, by the series of atanh."""
+    integers, mantissa, _ = _format(x.type)
+    shift, one = constant(integers, mantissa), constant(x.type, 1)
+    pattern = builder.bitcast(x, integers)
+    lowest = builder.bitcast(constant(x.type, sqrt(0.5)), integers)
+    whole = builder.ashr(builder.sub(pattern, lowest), shift)
+    m = builder.bitcast(builder.sub(pattern, builder.shl(whole, shift)), x.type)
+    r = builder.fdiv(builder.fsub(m, one), builder.fadd(m, one))
+    series = [2 / log(2) / (2 * k + 1) for k in range(5 if mantissa == 23 else 11)]
+    slope = _polynomial(builder, builder.fmul(r, r), series)
+    result = fma(builder, slope, r, builder.sitofp(whole, x.type))
+    finite = builder.fcmp_ordered("<", x, constant(x.type, float("inf")))
+    return builder.select(finite, result, x)

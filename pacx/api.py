@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from pacx.adapters.base import Adapter
 from pacx.affinity import Gaussian, InversePower
 from pacx.checks.arguments import check_arguments, check_wrt
 from pacx.problem import Array, Call, Operator
-from pacx.settings import chosen_backend
+from pacx.settings import chosen_backend, traced_backend
 
 Affinity = Gaussian | InversePower
 Sizes = int | Sequence[int]
@@ -223,7 +224,7 @@ def vjp(
     names = check_wrt(wrt, dtypes)
 
     def pullback(grad_y: Array) -> dict[str, Array]:
-        common_adapter({**call.arrays, "grad_y": grad_y})
+        _adapter({**call.arrays, "grad_y": grad_y})
         return adapter.backward(call, grad_y, names)
 
     return _unpack(adapter.forward(call)), pullback
@@ -241,8 +242,23 @@ def bind(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
 
 def _route(call: Call) -> tuple[Adapter, Call]:
     """Fixes the backend now, so that backward gets the one that forward had."""
-    backend = chosen_backend(call.backend)
-    return common_adapter(call.arrays), Call(call.options, call.arrays, backend)
+    choose = traced_backend if _is_traced_by_torch() else chosen_backend
+    return _adapter(call.arrays), Call(call.options, call.arrays, choose(call.backend))
+
+
+def _adapter(arrays: Mapping[str, Array]) -> Adapter:
+    if _is_traced_by_torch():
+        # torch.compile follows an import statement, but not the table of adapters.
+        from pacx.adapters.torch.adapter import ADAPTER, are_tensors
+
+        if are_tensors(arrays.values()):
+            return ADAPTER
+    return common_adapter(arrays)
+
+
+def _is_traced_by_torch() -> bool:
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and compiler.is_dynamo_compiling()
 
 
 def _run(operator: Operator, **arguments: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,6 +12,15 @@ from pacx import kernels
 from pacx.checks import limits
 from pacx.checks.values import check_integer
 
+
+class _Mirror(threading.local):
+    """The context's backend again, where `torch.compile` can read it and notice a change."""
+
+    def __init__(self) -> None:
+        self.backend: str | None = None
+
+
+_mirror = _Mirror()
 _backend: ContextVar[str | None] = ContextVar("pacx_backend", default=None)
 _threads: int | None = None
 
@@ -23,19 +33,29 @@ def use_backend(name: str) -> Iterator[None]:
     """
     kernels.load(kernels.check_name("name", name))
     token = _backend.set(name)
+    _mirror.backend = name
     try:
         yield
     finally:
         _backend.reset(token)
+        _mirror.backend = _backend.get()
 
 
 def chosen_backend(argument: str | None) -> str | None:
     """The backend that the user asked for, or None for the device's default."""
+    return _choose(argument, _backend.get())
+
+
+def traced_backend(argument: str | None) -> str | None:
+    """`chosen_backend` for code that `torch.compile` traces, which cannot read a ContextVar."""
+    return _choose(argument, _mirror.backend)
+
+
+def _choose(argument: str | None, in_context: str | None) -> str | None:
     if argument is not None:
         return kernels.check_name("backend", argument)
-    name = _backend.get()
-    if name is not None:
-        return name
+    if in_context is not None:
+        return in_context
     name = os.environ.get("PACX_BACKEND")
     return kernels.check_name("PACX_BACKEND", name) if name else None
 

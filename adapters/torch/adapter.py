@@ -1,38 +1,65 @@
-"""Torch tensors with autograd."""
+"""Torch tensors, with autograd and autocast."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
+from torch import Tensor
 
-from pacx.adapters.torch.tensors import Tensors
+from pacx.adapters.prepare import Description
+from pacx.adapters.torch import autograd
+from pacx.adapters.torch.tensors import Tensors, dtype_name
+from pacx.checks.values import type_name
+from pacx.kernels.contract import Device
 from pacx.problem import Array, Call
 
-
-class _Pac(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.call, ctx.names = call._replace(arrays={}), tuple(call.arrays)
-        ctx.save_for_backward(*tensors)
-        outputs = ADAPTER.run_forward(call)
-        ctx.mark_non_differentiable(*outputs[1:])
-        return outputs
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_y: torch.Tensor, *_: object) -> tuple[torch.Tensor | None, ...]:
-        call = ctx.call._replace(arrays=dict(zip(ctx.names, ctx.saved_tensors, strict=True)))
-        needed = zip(ctx.names, ctx.needs_input_grad[1:], strict=True)
-        wanted = [name for name, need in needed if need and name != "mask"]
-        gradients = ADAPTER.run_backward(call, grad_y, wanted)
-        return None, *(gradients.get(name) for name in ctx.names)
+_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class TorchAdapter(Tensors):
+    def describe(self, name: str, array: Array) -> Description:
+        if array.is_meta:  # no backend has this device, so nothing can be launched on it
+            return tuple(array.shape), dtype_name(array.dtype), Device(array.device.type)
+        return super().describe(name, array)
+
     def forward(self, call: Call) -> tuple[Array, ...]:
-        outputs: tuple[Array, ...] = _Pac.apply(call, *call.arrays.values())  # type: ignore[no-untyped-call]
-        return outputs
+        if call.options.operator == "conv":
+            call = _autocast(call)
+        if torch.compiler.is_dynamo_compiling():
+            from pacx.adapters.torch import dynamo
+
+            return dynamo.forward(call)
+        return autograd.forward(call)
+
+    def backward(self, call: Call, grad_y: Array, names: Sequence[str]) -> dict[str, Array]:
+        if torch.compiler.is_dynamo_compiling():
+            from pacx.adapters.torch import dynamo
+
+            return dynamo.backward(call, grad_y, names)
+        return autograd.backward(call, grad_y, names)
+
+
+def are_tensors(arrays: Iterable[object]) -> bool:
+    return all(isinstance(array, Tensor) for array in arrays)
+
+
+def check_tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is {type_name(value)}, expected a torch tensor")
+    return value
+
+
+def _autocast(call: Call) -> Call:
+    x = call.arrays["x"]
+    device = "cuda" if x.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device) or x.is_meta:
+        return call
+    dtype, arrays = torch.get_autocast_dtype(device), dict(call.arrays)
+    for name in ("x", "weight"):
+        if arrays[name].dtype in _AUTOCAST_DTYPES:
+            arrays[name] = arrays[name].to(dtype)
+    return Call(call.options, arrays, call.backend)
 
 
 ADAPTER = TorchAdapter()

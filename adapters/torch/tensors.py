@@ -13,16 +13,19 @@ from pacx.adapters.base import EagerAdapter, Layout
 from pacx.adapters.prepare import Description
 from pacx.geometry import Shape
 from pacx.kernels.contract import CPU, Buffer, Context, Device
-from pacx.problem import Array
+from pacx.problem import FLOAT_DTYPES, Array
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_FLOAT_NAMES = {getattr(torch, name): name for name in FLOAT_DTYPES}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+    return _FLOAT_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
 
 
-_cached_dtype_name = cache(dtype_name)
+def check_dense(name: str, tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor, expected a dense one")
 
 
 def memory_format(layout: Layout, rank: int) -> torch.memory_format:
@@ -38,21 +41,20 @@ class Tensors(EagerAdapter):
     kind = "a torch tensor"
 
     def describe(self, name: str, array: Array) -> Description:
-        if array.layout is not torch.strided or array.is_nested:
-            raise TypeError(f"{name} is a sparse or nested tensor, expected a dense one")
+        check_dense(name, array)
         if array.is_cpu:
             device = CPU
         elif array.is_cuda:
-            device = Device("cuda", array.get_device())
+            device = Device("cuda", array.device.index)
         else:
             raise ValueError(f"{name} is on {array.device}, expected a cpu or cuda tensor")
-        return tuple(array.shape), _cached_dtype_name(array.dtype), device
+        return tuple(array.shape), dtype_name(array.dtype), device
 
     def layout(self, array: Array) -> Layout:
-        if array.is_contiguous() or array.ndim not in _CHANNELS_LAST:
+        # By strides, as PyTorch's convolutions judge it: a slice or a single channel counts too.
+        if array.ndim not in _CHANNELS_LAST or array.stride(1) != 1:
             return "contiguous"
-        last = array.is_contiguous(memory_format=_CHANNELS_LAST[array.ndim])
-        return "channels_last" if last else "contiguous"
+        return "channels_last" if any(size > 1 for size in array.shape[2:]) else "contiguous"
 
     def convert(self, array: Array, dtype: str, layout: Layout) -> Array:
         if array.is_neg():  # DLPack would export it with the wrong sign
@@ -93,3 +95,6 @@ class Tensors(EagerAdapter):
     def from_numpy(self, values: NDArray[Any], dtype: str, device: Device) -> Array:
         native = values.astype(values.dtype.newbyteorder("="))
         return torch.from_numpy(native).to(_torch_device(device), getattr(torch, dtype))
+
+
+TENSORS = Tensors()

@@ -56,7 +56,6 @@ def check_arguments(
     for name in _REQUIRED[operator]:
         if name not in arrays:
             raise TypeError(f"{name} must be an array, got None")
-    transposed = check_flag("transposed", transposed)
     normalize = check_flag("normalize", normalize)
 
     kind: AffinityKind | None = None
@@ -72,13 +71,51 @@ def check_arguments(
         kind = _affinity_kind(affinity)
         numbers = _split_parameters(affinity, arrays)
 
+    options = check_options(
+        operator,
+        transposed,
+        kernel_size,
+        stride,
+        padding,
+        output_padding,
+        dilation,
+        groups,
+        kind,
+        getattr(affinity, "channel_wise", False),
+        getattr(affinity, "asymmetric", False),
+        normalize,
+        return_mask,
+        numbers,
+    )
+    if backend is not None and not isinstance(backend, str):
+        raise TypeError(f"backend must be a name or None, got {type_name(backend)}")
+    return Call(options, arrays, backend)
+
+
+def check_options(
+    operator: Operator,
+    transposed: object,
+    kernel_size: object,
+    stride: object,
+    padding: Any,
+    output_padding: object,
+    dilation: object,
+    groups: object,
+    affinity: AffinityKind | None = None,
+    channel_wise: object = False,
+    asymmetric: object = False,
+    normalize: object = False,
+    return_mask: object = False,
+    numbers: tuple[Numbers, ...] = (),
+) -> Options:
+    """The part of a call that holds no array."""
+    transposed = check_flag("transposed", transposed)
     if not isinstance(padding, str):
         padding = check_per_axis("padding", padding, 0, limits.MAX_PADDING)
     elif transposed or padding != "same":
         allowed = "when transposed" if transposed else "or 'same'"
         raise ValueError(f"padding must be an integer or one per axis {allowed}, got {padding!r}")
-
-    options = Options(
+    return Options(
         operator,
         transposed,
         None
@@ -89,16 +126,13 @@ def check_arguments(
         check_per_axis("output_padding", output_padding, 0, limits.MAX_DILATION),
         check_per_axis("dilation", dilation, 1, limits.MAX_DILATION),
         check_integer("groups", groups, 1, limits.MAX_ELEMENTS),
-        kind,
-        bool(getattr(affinity, "channel_wise", False)),
-        bool(getattr(affinity, "asymmetric", False)),
-        normalize,
+        affinity,
+        check_flag("channel_wise", channel_wise),
+        check_flag("asymmetric", asymmetric),
+        check_flag("normalize", normalize),
         check_flag("return_mask", return_mask),
         numbers,
     )
-    if backend is not None and not isinstance(backend, str):
-        raise TypeError(f"backend must be a name or None, got {type_name(backend)}")
-    return Call(options, arrays, backend)
 
 
 def check_wrt(wrt: object, dtypes: Mapping[str, str]) -> tuple[str, ...]:

@@ -28,12 +28,28 @@ def check_flag(name: str, value: object) -> bool:
     raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, got {type_name(value)}")
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}, expected one of {', '.join(choices)}")
+    return value
+
+
 def check_integer(name: str, value: object, lowest: int, highest: int) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
         raise TypeError(f"{name} must be an integer, got {type_name(value)} {value!r}")
     if not lowest <= value <= highest:
         raise ValueError(f"{name} must be from {lowest} to {highest}, got {value}")
     return int(value)
+
+
+def check_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, _REALS):
+        raise TypeError(f"{name} must be a number, got {type_name(value)}")
+    if not abs(value) <= limits.MAX_NUMBER:
+        raise ValueError(f"{name} must be finite (within {limits.MAX_NUMBER}), got {value}")
+    return float(value)
 
 
 def check_per_axis(name: str, value: object, lowest: int, highest: int) -> PerAxis:

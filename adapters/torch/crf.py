@@ -1,0 +1,363 @@
+"""PAC-CRF: mean-field inference whose messages are pixel-adaptive convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import inf
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pacx import kernels
+from pacx.adapters.torch import fillers
+from pacx.adapters.torch.adapter import check_tensor
+from pacx.adapters.torch.features import at_least_float32
+from pacx.adapters.torch.layers import Device, PacConv2d
+from pacx.checks import limits
+from pacx.checks.values import check_choice, check_flag, check_integer, check_number, type_name
+
+PerKernel = Tensor | Sequence[Tensor | None] | None
+KernelOptions = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+
+_FINAL_OUTPUTS = ("log_Q", "softmax", "log_softmax")
+_COMPAT_TYPES = ("4d", "2d", "potts", "na")
+_MAX_STEPS = 10_000
+
+
+class PacCRF(nn.Module):
+    """Refines class scores by mean-field steps that all share one set of weights.
+
+    `logQ` starts as `unary`, and each step sets it to
+
+        unary_weight * unary - sum(j) w[j] * up(compat[j](messengers[j](down(softmax(logQ)))))
+
+    Args:
+        channels: The number of classes, `C`.
+        num_steps: How many steps `forward` takes.
+        final_output: `"log_Q"`, `"softmax"` or `"log_softmax"`, applied after the last step.
+        perturbed_init: Add a little noise to the starting weights.
+        native_impl: Accepted for pacnet's sake. It changes nothing.
+        fixed_weighting: Learn neither `unary_weight` nor any pairwise weight.
+        unary_weight: Its starting value.
+        pairwise_kernels: A dict of `add_pairwise_kernel`'s arguments, or a list of such dicts.
+        backend: A name from `pacx.backends()`. The default suits the tensors' device.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        num_steps: int,
+        final_output: str = "log_Q",
+        perturbed_init: bool = True,
+        native_impl: object = False,
+        fixed_weighting: bool = False,
+        unary_weight: float = 1.0,
+        pairwise_kernels: KernelOptions = None,
+        *,
+        backend: str | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.channels = check_integer("channels", channels, 1, limits.MAX_AXIS)
+        self.num_steps = check_integer("num_steps", num_steps, 0, _MAX_STEPS)
+        self.final_output = check_choice("final_output", final_output, _FINAL_OUTPUTS)
+        self.perturbed_init = check_flag("perturbed_init", perturbed_init)
+        self.native_impl = native_impl
+        self.fixed_weighting = check_flag("fixed_weighting", fixed_weighting)
+        self.backend = None if backend is None else kernels.check_name("backend", backend)
+        # It follows .to(), and so tells a kernel that is added later where to go.
+        self._template: Tensor
+        template = torch.empty(0, device=device, dtype=dtype)
+        self.register_buffer("_template", template, persistent=False)
+
+        self._first_unary_weight = check_number("unary_weight", unary_weight)
+        self.unary_weight: Tensor | float = self._first_unary_weight
+        if not fixed_weighting:
+            self.unary_weight = nn.Parameter(template.new_full((), self._first_unary_weight))
+        self.messengers = nn.ModuleList()
+        self.compat = nn.ModuleList()
+        self.pairwise_weights = nn.ParameterList()
+        self._terms: list[_Term] = []
+        for options in _list_of_options(pairwise_kernels):
+            self.add_pairwise_kernel(**options)
+
+    def add_pairwise_kernel(
+        self,
+        kernel_size: int = 3,
+        dilation: int = 1,
+        blur: int = 1,
+        compat_type: str = "4d",
+        spatial_filter: bool = True,
+        pairwise_weight: float = 1.0,
+    ) -> None:
+        """Adds a pairwise term.
+
+        Args:
+            kernel_size: The messenger's window, odd.
+            dilation: The distance between its taps.
+            blur: Pass messages on a grid this many times coarser.
+            compat_type: `"4d"` learns a filter for each pair of classes. `"2d"` has one filter
+                and a `(C, C)` compatibility. `"potts"` has one filter, and rewards agreement.
+                `"na"` is a plain convolution, which ignores the edge features.
+            spatial_filter: For `"2d"` and `"potts"`: learn the filter. Otherwise it is a box.
+            pairwise_weight: The term's weight. It is learned only for `"potts"` with neither
+                `spatial_filter` nor `fixed_weighting`.
+        """
+        check_choice("compat_type", compat_type, _COMPAT_TYPES)
+        kernel_size = check_integer("kernel_size", kernel_size, 1, limits.MAX_WINDOW)
+        if kernel_size % 2 == 0:
+            raise ValueError(f"kernel_size is {kernel_size}, expected an odd window")
+        dilation = check_integer("dilation", dilation, 1, limits.MAX_DILATION)
+        blur = check_integer("blur", blur, 1, limits.MAX_STRIDE)
+        spatial_filter = check_flag("spatial_filter", spatial_filter)
+        weight = check_number("pairwise_weight", pairwise_weight)
+        potts = compat_type == "potts"
+        learned = potts and not spatial_filter and not self.fixed_weighting
+        term = _Term(blur, -weight if potts else weight, learned)
+
+        channels = self.channels, self.channels
+        common: dict[str, Any] = {"device": self._template.device, "dtype": self._template.dtype}
+        geometry: dict[str, Any] = {"padding": dilation * (kernel_size // 2), "dilation": dilation}
+        messenger: nn.Module
+        if compat_type == "na":
+            messenger = nn.Conv2d(*channels, kernel_size, bias=False, **geometry, **common)
+        else:
+            shared, filler = compat_type != "4d", "crf_perturbed" if self.perturbed_init else "crf"
+            messenger = PacConv2d(
+                *channels,
+                kernel_size,
+                bias=False,
+                shared_filters=shared,
+                filler="crf_pool" if shared and not spatial_filter else filler,
+                native_impl=self.native_impl,
+                backend=self.backend,
+                **geometry,
+                **common,
+            )
+        compat = nn.Conv2d(*channels, 1, bias=False, **common) if compat_type == "2d" else None
+        self._reset_compat(compat)
+        self.messengers.append(messenger)
+        self.compat.append(compat)  # type: ignore[arg-type]
+        start = self._template.new_full((), term.weight)
+        self.pairwise_weights.append(nn.Parameter(start, requires_grad=learned))
+        self._terms.append(term)
+
+    def num_pairwise_kernels(self) -> int:
+        """How many pairwise terms there are."""
+        return len(self._terms)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Gives every weight its starting value again."""
+        if isinstance(self.unary_weight, Tensor):
+            self.unary_weight.fill_(self._first_unary_weight)
+        for j, term in enumerate(self._terms):
+            messenger: Any = self.messengers[j]
+            messenger.reset_parameters()
+            self._reset_compat(self.compat[j])
+            self.pairwise_weights[j].fill_(term.weight)
+
+    @torch.no_grad()
+    def _reset_compat(self, compat: Any) -> None:
+        if compat is not None:
+            compat.weight.fill_(1).diagonal().zero_()
+            if self.perturbed_init:
+                fillers.perturb(compat.weight)
+
+    def forward(
+        self,
+        unary: Tensor,
+        edge_feat: PerKernel,
+        edge_kernel: PerKernel = None,
+        logQ: Tensor | None = None,
+    ) -> Tensor:
+        """Runs the steps. Each pairwise kernel's `K` is computed once, for all of them.
+
+        Args:
+            unary: Class scores, `(N, C, H, W)`. A score of `-inf` rules its class out.
+            edge_feat: `(N or 1, G, H, W)`: one tensor, or a list with one per pairwise kernel.
+            edge_kernel: A ready `K` at the size that `blur` gives: one, or one (or None) per
+                pairwise kernel. It takes the place of the features.
+            logQ: Where to start, in place of `unary`.
+
+        Returns:
+            `(N, C, H, W)`.
+        """
+        edge_kernels = self._edge_kernels(unary, edge_feat, edge_kernel)
+        if logQ is None:
+            logQ = unary
+        elif check_tensor("logQ", logQ).shape != unary.shape:
+            raise ValueError(
+                f"logQ has shape {tuple(logQ.shape)}, expected unary's, {tuple(unary.shape)}"
+            )
+        # Weighting -inf would make the weight's gradient NaN.
+        ruled_out = unary == -inf
+        weighted = (self.unary_weight * unary.masked_fill(ruled_out, 0)).masked_fill(
+            ruled_out, -inf
+        )
+        for _ in range(self.num_steps):
+            beliefs, logQ = logQ.softmax(dim=1), weighted
+            for j, kernel in enumerate(edge_kernels):
+                logQ = logQ - self._message(j, beliefs, kernel)
+        if self.final_output == "log_Q":
+            return logQ
+        return logQ.softmax(dim=1) if self.final_output == "softmax" else logQ.log_softmax(dim=1)
+
+    def _message(self, j: int, beliefs: Tensor, kernel: Tensor | None) -> Tensor:
+        term, messenger, compat = self._terms[j], self.messengers[j], self.compat[j]
+        coarse = _down(beliefs, term.blur)
+        message = messenger(coarse) if kernel is None else messenger(coarse, None, kernel)
+        if compat is not None:
+            message = compat(message)
+        weight = self.pairwise_weights[j] if term.learned else term.weight
+        return weight * _up(message, term.blur, beliefs.shape[2:])
+
+    def _edge_kernels(
+        self, unary: Tensor, edge_feat: PerKernel, edge_kernel: PerKernel
+    ) -> list[Tensor | None]:
+        """Each term's `K`, or None for a plain convolution."""
+        shape = tuple(check_tensor("unary", unary).shape)
+        if len(shape) != 4 or shape[1] != self.channels:
+            raise ValueError(f"unary has shape {shape}, expected (N, {self.channels}, H, W)")
+        if not unary.is_floating_point():
+            raise TypeError(f"unary has dtype {unary.dtype}, expected a float dtype")
+        features = _per_kernel("edge_feat", edge_feat, len(self._terms))
+        found = _per_kernel("edge_kernel", edge_kernel, len(self._terms))
+        for j, messenger in enumerate(self.messengers):
+            if isinstance(messenger, nn.Conv2d):
+                found[j] = None
+            elif found[j] is None:
+                guide = _down(_check_features(features[j], shape), self._terms[j].blur)
+                found[j] = messenger.compute_kernel(guide)[0]  # type: ignore[operator]
+        return found
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.channels}, num_steps={self.num_steps}, final_output={self.final_output!r}, "
+            f"fixed_weighting={self.fixed_weighting}, blur={[term.blur for term in self._terms]}"
+        )
+
+
+class PacCRFLoose(nn.Module):
+    """A `PacCRF` whose steps each have their own weights: `steps[j]` is a one-step `PacCRF`."""
+
+    def __init__(
+        self,
+        channels: int,
+        num_steps: int,
+        final_output: str = "log_Q",
+        perturbed_init: bool = True,
+        native_impl: object = False,
+        fixed_weighting: bool = False,
+        unary_weight: float = 1.0,
+        pairwise_kernels: KernelOptions = None,
+        *,
+        backend: str | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.channels = channels
+        self.num_steps = check_integer("num_steps", num_steps, 1, _MAX_STEPS)
+        self.final_output = final_output
+        self.perturbed_init = perturbed_init
+        self.native_impl = native_impl
+        self.fixed_weighting = fixed_weighting
+        self.backend = backend
+        shared = perturbed_init, native_impl, fixed_weighting, unary_weight, pairwise_kernels
+        self.steps: Any = nn.ModuleList(
+            PacCRF(channels, 1, output, *shared, backend=backend, device=device, dtype=dtype)
+            for output in ["log_Q"] * (self.num_steps - 1) + [final_output]
+        )
+
+    def add_pairwise_kernel(
+        self,
+        kernel_size: int = 3,
+        dilation: int = 1,
+        blur: int = 1,
+        compat_type: str = "4d",
+        spatial_filter: bool = True,
+        pairwise_weight: float = 1.0,
+    ) -> None:
+        """Adds a pairwise term to every step; see `PacCRF.add_pairwise_kernel`."""
+        for step in self.steps:
+            step.add_pairwise_kernel(
+                kernel_size, dilation, blur, compat_type, spatial_filter, pairwise_weight
+            )
+
+    def num_pairwise_kernels(self) -> int:
+        """How many pairwise terms each step has."""
+        return len(self.steps[0].messengers)
+
+    def reset_parameters(self) -> None:
+        """Gives every weight its starting value again."""
+        for step in self.steps:
+            step.reset_parameters()
+
+    def forward(self, unary: Tensor, edge_feat: PerKernel, edge_kernel: PerKernel = None) -> Tensor:
+        """As `PacCRF.forward`: `(N, C, H, W)` scores and `(N, G, H, W)` features to scores."""
+        edge_kernels = self.steps[0]._edge_kernels(unary, edge_feat, edge_kernel)
+        logQ = unary
+        for step in self.steps:
+            logQ = step(unary, None, edge_kernels, logQ)
+        return logQ
+
+
+class _Term(NamedTuple):
+    """What a pairwise term has beside its modules."""
+
+    blur: int
+    weight: float  # with its sign; the start, if it is learned
+    learned: bool
+
+
+def _list_of_options(given: KernelOptions) -> Sequence[Mapping[str, Any]]:
+    listed = [] if given is None else given if isinstance(given, (list, tuple)) else [given]
+    for options in listed:
+        if not isinstance(options, Mapping):
+            raise TypeError(
+                f"pairwise_kernels must be a dict or a list of dicts, got {type_name(options)}"
+            )
+    return listed
+
+
+def _per_kernel(name: str, given: object, count: int) -> list[Tensor | None]:
+    items = given if isinstance(given, (list, tuple)) else [given] * count
+    if len(items) != count:
+        raise ValueError(
+            f"{name} has {len(items)} entries, expected one tensor, or {count}: one per pairwise "
+            "kernel"
+        )
+    return [None if item is None else check_tensor(name, item) for item in items]
+
+
+def _check_features(features: object, unary: tuple[int, ...]) -> Tensor:
+    features = check_tensor("edge_feat", features)
+    shape = tuple(features.shape)
+    if shape[2:] != unary[2:] or (shape[0] != unary[0] and shape[0] != 1):
+        raise ValueError(
+            f"edge_feat has shape {shape}, expected (N or 1, G, H, W) for unary of shape {unary}"
+        )
+    return at_least_float32(features)
+
+
+def _margins(space: Sequence[int], blur: int) -> list[int]:
+    return [(-size % blur + 1) // 2 for size in space]
+
+
+def _down(image: Tensor, blur: int) -> Tensor:
+    if blur == 1:
+        return image
+    margins = _margins(image.shape[2:], blur)
+    return functional.avg_pool2d(image, blur, padding=margins, count_include_pad=False)
+
+
+def _up(image: Tensor, blur: int, space: Sequence[int]) -> Tensor:
+    if blur == 1:
+        return image
+    top, left = _margins(space, blur)
+    fine: Tensor = functional.interpolate(image, scale_factor=blur, mode="bilinear")
+    return fine.narrow(2, top, space[0]).narrow(3, left, space[1])

@@ -1,5 +1,6 @@
 """Pixel-adaptive convolution (Su et al., CVPR 2019) for NumPy, CuPy, PyTorch and JAX."""
 
+from pacx import image
 from pacx.affinity import Gaussian, InversePower
 from pacx.api import adapting_kernel, conv, conv_transpose, pool, pool_transpose, vjp
 from pacx.kernels import backends
@@ -14,6 +15,7 @@ __all__ = [
     "backends",
     "conv",
     "conv_transpose",
+    "image",
     "pool",
     "pool_transpose",
     "set_num_threads",

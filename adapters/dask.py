@@ -1,0 +1,90 @@
+"""Dask arrays, for `pacx.image`: overlapping chunks, each handled by its own kind's adapter.
+
+Arrays here are `(C, *space)`. Nothing is computed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from math import isnan
+from typing import Any
+
+import dask
+import dask.array as da
+from dask.array.utils import meta_from_array
+from dask.graph_manipulation import bind
+
+from pacx.geometry import Shape
+from pacx.problem import Array
+
+Spans = Sequence[Sequence[slice]]  # for each spatial axis, one span per chunk
+
+
+def example_chunk(name: str, array: Array) -> Array:
+    """An empty array of the kind and dtype of the chunks. An array in memory is its own."""
+    if not isinstance(array, da.Array):
+        return array
+    if any(isnan(size) for size in array.shape):
+        raise ValueError(
+            f"{name} has shape {array.shape}, expected known sizes: call compute_chunk_sizes()"
+        )
+    return meta_from_array(array)
+
+
+def result_spans(arrays: Sequence[Array], shape: Shape) -> Spans:
+    """The chunks of the first Dask array among these, stretched to `shape`."""
+    lazy = [array for array in arrays if isinstance(array, da.Array)]
+    chunks = lazy[0].chunks[1:] if lazy else [(size,) for size in shape]
+    spans = []
+    for sizes, size in zip(chunks, shape, strict=True):
+        total = sum(sizes)
+        cuts = sorted({0, *(end * size // total for end in accumulate(sizes))})
+        spans.append([slice(start, stop) for start, stop in pairwise(cuts)])
+    return spans
+
+
+def survey_first(
+    survey: Callable[..., Array], samples: Sequence[Array], arrays: Sequence[Array]
+) -> tuple[Any, list[Array]]:
+    """`survey(*samples)`, and the arrays made to be read anew once that is known.
+
+    If the two passes shared their reads, every chunk would be held until the survey ends.
+    """
+    if not any(isinstance(sample, da.Array) for sample in samples):
+        return survey(*samples), list(arrays)
+    found = dask.delayed(survey, pure=True)(*samples)
+    return found, [bind(a, found) if isinstance(a, da.Array) else a for a in arrays]
+
+
+def overlapping(array: Array, windows: Spans) -> Array:
+    """An array whose chunks are these windows of `array`, each with all its channels."""
+    array = da.asarray(array).rechunk({0: -1}, method="tasks")
+    for axis, along in enumerate(windows, 1):
+        before = (slice(None),) * axis
+        parts = [array[(*before, span)].rechunk({axis: -1}, method="tasks") for span in along]
+        array = da.concatenate(parts, axis)
+    return array
+
+
+def map_regions(
+    compute: Callable[..., Array], arguments: Sequence[Any], spans: Spans, dtype: str
+) -> Array:
+    """The array whose chunks are `compute(region, *arguments)`, with each array's own chunk."""
+    image = arguments[0]
+    sizes = [tuple([span.stop - span.start for span in along]) for along in spans]
+    return da.map_blocks(
+        partial(_compute_region, compute, spans),
+        *arguments,
+        chunks=(image.chunks[0], *sizes),
+        meta=meta_from_array(image, dtype=dtype),
+        token="pacx",
+    )
+
+
+def _compute_region(
+    compute: Callable[..., Array], spans: Spans, *arguments: Any, block_id: Shape
+) -> Array:
+    region = tuple([along[index] for along, index in zip(spans, block_id[1:], strict=True)])
+    return compute(region, *arguments)

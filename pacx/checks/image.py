@@ -1,0 +1,157 @@
+"""The errors of `pacx.image`: which axes are space, and the ranges of its numbers."""
+
+from __future__ import annotations
+
+from math import inf, prod
+from typing import Any
+
+import numpy as np
+
+from pacx.checks import limits
+from pacx.checks.values import check_integer, check_parameter, check_per_axis, type_name
+from pacx.geometry import Shape
+
+MAX_RADIUS = limits.MAX_WINDOW // 2
+MAX_STEPS = 1000
+MAX_STRENGTH = 1e6
+MODES = ("inside", "reflect", "symmetric", "edge")
+
+_MOST_CHANNELS_OF_A_PICTURE = 4
+
+
+def check_ndim(ndim: object, channel_axis: object, name: str, shape: Shape) -> int:
+    """The number of spatial axes: as given, or read from the guide's shape."""
+    if channel_axis is not None:
+        check_integer("channel_axis", channel_axis, -4, 3)
+    if ndim is not None:
+        return check_integer("ndim", ndim, 1, 3)
+    rank = len(shape)
+    if rank == 2 or (rank == 3 and channel_axis is None):
+        return rank
+    if rank == 4 or (
+        rank == 3 and shape[_channel_axis(channel_axis, name, shape)] <= _MOST_CHANNELS_OF_A_PICTURE
+    ):
+        return rank - 1
+    if rank == 3:
+        raise ValueError(
+            f"{name} has shape {shape}, which is ambiguous: expected ndim=2 for a picture with "
+            f"channels on axis {channel_axis}, or ndim=3 for a volume"
+        )
+    raise ValueError(
+        f"{name} has shape {shape}, expected a picture or a volume with no batch axis, or ndim=1 "
+        "for a signal"
+    )
+
+
+def check_channel_axis(ndim: int, channel_axis: object, name: str, shape: Shape) -> int | None:
+    """Which axis of this array holds channels, if any."""
+    if 0 in shape:
+        raise ValueError(f"{name} has shape {shape}, expected no empty axis")
+    if len(shape) == ndim:
+        return None
+    if len(shape) != ndim + 1:
+        raise ValueError(
+            f"{name} has shape {shape}, expected {ndim} spatial axes (ndim) and at most one of "
+            "channels"
+        )
+    return _channel_axis(channel_axis, name, shape)
+
+
+def _channel_axis(channel_axis: Any, name: str, shape: Shape) -> int:
+    if channel_axis is None or not -len(shape) <= channel_axis < len(shape):
+        raise ValueError(
+            f"channel_axis is {channel_axis}, expected an axis of {name}, which has shape {shape}"
+        )
+    return int(channel_axis) % len(shape)
+
+
+def check_mask(shape: Shape, name: str, space: Shape) -> None:
+    if shape != space:
+        raise ValueError(f"mask has shape {shape}, expected {space}: the spatial shape of {name}")
+
+
+def check_same_space(name: str, space: Shape, guide_space: Shape) -> None:
+    if space != guide_space:
+        raise ValueError(f"guide has spatial shape {guide_space}, expected {space} like {name}")
+
+
+def check_enlargement(space: Shape, guide_space: Shape) -> None:
+    if any(low > high for low, high in zip(space, guide_space, strict=True)):
+        raise ValueError(
+            f"low has spatial shape {space}, expected no axis longer than the guide's {guide_space}"
+        )
+
+
+def check_mode(mode: object) -> str:
+    if not isinstance(mode, str) or mode not in MODES:
+        raise ValueError(f"mode is {mode!r}, expected one of {', '.join(MODES)}")
+    return mode
+
+
+def check_strength(strength: object) -> float:
+    if isinstance(strength, bool) or not isinstance(
+        strength, int | float | np.integer | np.floating
+    ):
+        raise TypeError(f"strength must be a number, got {type_name(strength)}")
+    if not 0 <= strength <= MAX_STRENGTH:
+        raise ValueError(f"strength must be from 0 to {MAX_STRENGTH:g}, got {strength}")
+    return float(strength)
+
+
+def check_sigma_color(sigma: Any, channels: int) -> Any:
+    """Numbers as a tuple. An array of a framework with gradients, or None, stays as it is."""
+    if sigma is None:
+        return None
+    numbers = _positive_numbers("sigma_color", sigma, channels, "guide channel")
+    if numbers is None and tuple(sigma.shape) not in ((), (1,), (channels,)):
+        raise ValueError(
+            f"sigma_color has shape {tuple(sigma.shape)}, expected one number or {channels}: one "
+            "per guide channel"
+        )
+    return sigma if numbers is None else numbers
+
+
+def check_sigma_spatial(sigma: object, ndim: int) -> tuple[float, ...]:
+    numbers = _positive_numbers("sigma_spatial", sigma, ndim, "spatial axis")
+    if numbers is None:
+        raise TypeError(
+            f"sigma_spatial sets the window's size, so it must be plain numbers, got "
+            f"{type_name(sigma)}"
+        )
+    return numbers
+
+
+def check_radius(radius: object, ndim: int) -> Shape:
+    plain = radius.tolist() if isinstance(radius, np.ndarray) else radius
+    radii = check_per_axis("radius", plain, 0, limits.MAX_AXIS)
+    if not isinstance(radii, tuple):
+        return (radii,) * ndim
+    if len(radii) != ndim:
+        raise ValueError(f"radius is {radii}, expected one integer or {ndim}: one per spatial axis")
+    return radii
+
+
+def window_fits(radius: tuple[float, ...]) -> bool:
+    return max(radius) <= MAX_RADIUS and prod(2 * r + 1 for r in radius) <= limits.MAX_TAPS
+
+
+def check_window(radius: tuple[float, ...], cause: str) -> Shape:
+    if not window_fits(radius):
+        raise ValueError(
+            f"{cause} needs a window of radius {radius}, expected at most {MAX_RADIUS} on an axis "
+            f"and {limits.MAX_TAPS} pixels in the window"
+        )
+    return tuple([int(r) for r in radius])
+
+
+def _positive_numbers(name: str, value: Any, count: int, each: str) -> tuple[float, ...] | None:
+    """`count` numbers, or None for an array that is not NumPy's."""
+    numbers = check_parameter(name, value.tolist() if isinstance(value, np.ndarray) else value)
+    if numbers is None:
+        return None
+    if numbers.shape not in ((), (1,), (count,)):
+        raise ValueError(f"{name} is {value}, expected one number or {count}: one per {each}")
+    for number in numbers.values:
+        if not limits.MIN_SIGMA <= number < inf:
+            raise ValueError(f"{name} must be positive (at least {limits.MIN_SIGMA}), got {number}")
+    return numbers.values * (count // len(numbers.values))

@@ -1,0 +1,113 @@
+"""The three public functions. Each plans a job and runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pacx.image.bilateral import plan_filter
+from pacx.image.labels import plan_refinement
+from pacx.image.upsampling import plan_upsampling
+from pacx.problem import Array
+
+
+def bilateral_filter(
+    image: Array,
+    guide: Array = None,
+    *,
+    sigma_color: Any = None,
+    sigma_spatial: float | Sequence[float] = 2.0,
+    radius: int | Sequence[int] | None = None,
+    mode: Literal["inside", "reflect", "symmetric", "edge"] = "inside",
+    mask: Array = None,
+    ndim: int | None = None,
+    channel_axis: int | None = -1,
+    backend: str | None = None,
+) -> Array:
+    """Smooths `image`, but not across the edges of `guide`.
+
+    A pixel is missing where `mask` is false or a channel is not finite. It never spreads, and is
+    filled from the valid pixels in its window: with none, it becomes NaN, or zero for integers.
+
+    Args:
+        image: `(*space)`, or the same with `channel_axis`; integers or floats.
+        guide: The same spatial shape, with any number of channels. The default is `image`.
+        sigma_color: In the guide's units: a number or one per guide channel. The default is a
+            tenth of the spread of the guide's values.
+        sigma_spatial: In pixels: a number or one per axis.
+        radius: The window is a box of `2 * radius + 1`. The default is `2 * sigma_spatial`.
+        mode: `"inside"` counts only real pixels. The others extend the picture as `numpy.pad` does.
+        mask: `(*space)`, false or zero where `image` is missing.
+        ndim: The number of spatial axes. By default a guide of two axes is a picture, one of four
+            a volume, and one of three a picture if `channel_axis` has at most four entries.
+        channel_axis: Of each array that has `ndim + 1` axes. None: the guide has no channel axis.
+        backend: A name from `pacx.backends()`.
+
+    Returns:
+        An array of `image`'s kind, shape and dtype. Integers are rounded.
+    """
+    return plan_filter(**locals()).run()
+
+
+def upsample(
+    low: Array,
+    guide: Array,
+    *,
+    sigma_color: Any = None,
+    sigma_spatial: float | Sequence[float] | None = None,
+    radius: int | Sequence[int] | None = None,
+    mask: Array = None,
+    ndim: int | None = None,
+    channel_axis: int | None = -1,
+    backend: str | None = None,
+) -> Array:
+    """Brings `low` to the size of `guide`, with its edges: joint bilateral upsampling.
+
+    The two cover the same field of view, at any ratio of at least 1 on each axis. At a whole ratio
+    `f`, pixel `j` of `low` sits at guide pixel `j * f + (f - 1) // 2`. Missing pixels, and the
+    arguments not listed, are as in `bilateral_filter`.
+
+    Args:
+        low: `(*small)`, or the same with `channel_axis`; integers or floats.
+        guide: `(*space)`, or the same with `channel_axis`.
+        sigma_color: In the guide's units. The default is a tenth of the spread of its values.
+        sigma_spatial: In guide pixels. The default is 0.6 times the ratio.
+        radius: In guide pixels. The default is `2 * sigma_spatial`, and at least twice the ratio.
+        mask: `(*small)`, false or zero where `low` is missing.
+
+    Returns:
+        An array of the guide's spatial shape, with the kind, channels and dtype of `low`.
+    """
+    return plan_upsampling(**locals()).run()
+
+
+def refine_labels(
+    probabilities: Array,
+    guide: Array,
+    *,
+    steps: int = 5,
+    strength: float = 1.0,
+    sigma_color: Any = None,
+    sigma_spatial: float | Sequence[float] | None = None,
+    ndim: int | None = None,
+    channel_axis: int | None = -1,
+    backend: str | None = None,
+) -> Array:
+    """Moves the borders of a rough segmentation to the edges of `guide`, by a mean-field CRF.
+
+    It needs no training. Arguments not listed are as in `bilateral_filter`.
+
+    Args:
+        probabilities: `(*space)` with one entry per label on `channel_axis`: not logits, though
+            one-hot labels will do. With one channel or none, it is a foreground's probability.
+            A pixel that is not finite takes its label from its neighbours.
+        guide: The same spatial shape, with any number of channels.
+        steps: Rounds of inference.
+        strength: How much the neighbours count against a pixel's own probabilities. 0: not at all.
+        sigma_color: In the guide's units. The default is a tenth of the spread of its values.
+        sigma_spatial: In pixels: about how far the borders may be off. The default is 8.
+
+    Returns:
+        Probabilities of the same kind, shape and dtype; float32 for integers.
+    """
+    return plan_refinement(**locals()).run()

@@ -1,0 +1,131 @@
+"""Mean-field inference in a CRF with Potts costs, whose kernels are normalised poolings.
+
+    Q = softmax(log(prior) + strength * sum(j) weight[j] * pool[j](Q))
+
+One kernel is wide and follows the guide; the other is narrow and removes specks.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import ceil
+from typing import Any, NamedTuple
+
+from pacx import api
+from pacx.affinity import Gaussian
+from pacx.checks import image as checks
+from pacx.checks import limits
+from pacx.checks.values import check_integer
+from pacx.geometry import Shape
+from pacx.image import holes
+from pacx.image.job import Job, Operation, Region
+from pacx.image.operands import Operands, arrange
+from pacx.image.toolkit import Toolkit, dtype_of, is_float
+from pacx.problem import Array
+from pacx.settings import chosen_backend
+
+_SIGMA_SPATIAL = 8.0
+_WIDE_WEIGHT = 10.0
+_NARROW_WEIGHT = 2.0
+_NARROW_SOFTNESS = 4.0  # its sigma_color, over the wide kernel's
+_TAPS_PER_SIDE = {1: 16, 2: 5, 3: 3}  # by the number of axes; a wider kernel is dilated
+_DOUBT = 0.02  # the share of the prior that is spread over all labels, so that none is ruled out
+
+
+class _Kernel(NamedTuple):
+    weight: float
+    softness: float
+    sigma_spatial: tuple[float, ...]
+    taps_per_side: Shape
+    dilation: Shape
+
+
+def plan_refinement(
+    probabilities: Array,
+    guide: Array,
+    *,
+    steps: object,
+    strength: object,
+    sigma_color: Any,
+    sigma_spatial: object,
+    ndim: object,
+    channel_axis: object,
+    backend: str | None,
+) -> Job:
+    name = "probabilities"
+    operands, axis = arrange(name, probabilities, guide, None, sigma_color, ndim, channel_axis)
+    space, rank = operands.space, len(operands.space)
+    checks.check_same_space(name, space, operands.guide_space)
+    rounds = check_integer("steps", steps, 0, checks.MAX_STEPS)
+    pull = checks.check_strength(strength)
+    sigma_spatial = _SIGMA_SPATIAL if sigma_spatial is None else sigma_spatial
+    sigmas = checks.check_sigma_spatial(sigma_spatial, rank)
+    reaches = [min(ceil(2 * sigma), size - 1) for sigma, size in zip(sigmas, space, strict=True)]
+    dilation = [min(max(ceil(r / _TAPS_PER_SIDE[rank]), 1), limits.MAX_DILATION) for r in reaches]
+    taps = [min(ceil(r / d), _TAPS_PER_SIDE[rank]) for r, d in zip(reaches, dilation, strict=True)]
+    kernels = (
+        _Kernel(pull * _WIDE_WEIGHT, 1.0, sigmas, tuple(taps), tuple(dilation)),
+        _Kernel(
+            pull * _NARROW_WEIGHT,
+            _NARROW_SOFTNESS,
+            tuple([sigma / 4 for sigma in sigmas]),
+            (1 if rank == 3 else 2,) * rank,
+            (1,) * rank,
+        ),
+    )
+    operation = _MeanField(space, chosen_backend(backend), kernels, rounds if pull else 0)
+    return Job(
+        operation, operands, axis, dtype_of(probabilities) if is_float(probabilities) else "float32"
+    )
+
+
+@dataclass(frozen=True)
+class _MeanField(Operation):
+    COLOR_SHARE = 0.1
+
+    kernels: tuple[_Kernel, ...]
+    steps: int
+
+    def windows(self, axis: int, span: slice) -> tuple[slice, slice]:
+        reach = max(k.taps_per_side[axis] * k.dilation[axis] for k in self.kernels)
+        return (self.around(axis, span, self.steps * reach + holes.MENDING_RADIUS),) * 2
+
+    def apply(self, kit: Toolkit, operands: Operands, region: Region, dtype: str) -> Array:
+        given, guide, _, sigma_color = operands
+        xp, beliefs = kit.xp, _distributions(kit, kit.cast(given, dtype))
+        guide = holes.mended_guide(kit, given if guide is None else guide, dtype, self.backend)
+        unary = xp.log((1 - _DOUBT) * beliefs + _DOUBT / beliefs.shape[0])
+        for _ in range(self.steps):
+            scores = unary
+            for kernel in self.kernels:
+                scores = scores + kernel.weight * self._message(kernel, beliefs, guide, sigma_color)
+            odds = xp.exp(scores - xp.amax(scores, axis=0, keepdims=True))
+            beliefs = odds / odds.sum(axis=0, keepdims=True)
+        return self.crop(beliefs[: given.shape[0]], region)
+
+    def _message(self, kernel: _Kernel, beliefs: Array, guide: Array, sigma: Any) -> Array:
+        if isinstance(sigma, tuple):
+            sigma = [kernel.softness * each for each in sigma]
+        else:
+            sigma = kernel.softness * sigma.reshape(-1)
+        return api.pool(
+            beliefs[None],
+            guide[None],
+            [2 * taps + 1 for taps in kernel.taps_per_side],
+            padding="same",
+            dilation=kernel.dilation,
+            affinity=Gaussian(sigma, kernel.sigma_spatial),
+            normalize=True,
+            backend=self.backend,
+        )[0]
+
+
+def _distributions(kit: Toolkit, given: Array) -> Array:
+    """`(labels, *space)`, summing to one at each pixel: evenly where nothing is known."""
+    xp = kit.xp
+    if given.shape[0] == 1:
+        given = xp.concatenate([given, 1 - given])
+    known = xp.isfinite(given).all(axis=0, keepdims=True)
+    shares = xp.where(known & (given >= 0), given, 0)
+    total = shares.sum(axis=0, keepdims=True)
+    return xp.where(total > 0, shares / xp.where(total > 0, total, 1), 1 / given.shape[0])

@@ -15,8 +15,16 @@ from pacx.adapters.base import Adapter
 from pacx.kernels.contract import Device
 from pacx.testing import assert_matches_reference
 
-DEFAULT = "reference,numba_cpu"
-ADAPTERS = {"numpy": "pacx.adapters.numpy", "torch": "pacx.adapters.torch.adapter"}
+DEFAULT = "reference,numba_cpu,cupy_raw_host"
+ADAPTERS = {
+    "numpy": "pacx.adapters.numpy",
+    "torch": "pacx.adapters.torch.adapter",
+    "cupy": "pacx.adapters.cupy",
+    "numba": "pacx.adapters.numba",
+}
+
+# cupy_raw's own kernels and launch plans, run without a GPU.
+kernels.BACKENDS["cupy_raw_host"] = kernels.Entry("tests.cupy_raw.host", "cpu", lambda: "")
 
 
 def required():

@@ -1,0 +1,41 @@
+// Dense convolution, ordinary or transposed, as a matrix product that applies K as it loads:
+//
+//     y[n,o,q] = bias[o] + sum(t,c) W[o,c,t] * (K[n,h(c),t,q] * x[n,c,i(q,t)])
+//
+// Rows are output channels and columns are pixels of one phase. The thread that owns a pixel
+// writes the block's HEIGHT channels there.
+#include "dense.cuh"
+
+KERNEL conv(Extent extent, Channels channels, Image<const Stored> x, Image<const Real> mask,
+            Stack<const Real> kernel, const Operand* packed, const Real* bias, Image<Stored> y) {
+  Index block = block_index();
+  const Index row_tile = take(block, channels.row_tiles), group = take(block, channels.groups);
+  const Point residue = take(block, extent.residues);
+  const Phase phase(extent, residue);
+  const Pixel pixel(extent, residue, block * THREADS + threadIdx.x);
+  const Index first_tile = (group * Index(channels.row_tiles) + row_tile) * WINDOW.volume();
+
+  // Taps are the inner loop: they read nearly the same cache lines.
+  const int taps = phase.count.volume();
+  Weights weights;
+  AdaptedStrip strip;
+  Product product;
+  product.run(
+      Index(channels.slabs) * taps,
+      [&](Index step) {
+        const Index slab = step / taps;
+        const Point u = unflatten(step % taps, phase.count);
+        const Index tile = first_tile + flatten(phase.tap(u), WINDOW);
+        weights.fetch(packed, tile * Index(channels.slabs) + slab);
+        strip.fetch(extent, phase, channels, x, mask, kernel, pixel, u, group, slab);
+      },
+      [&] { weights.commit(), commit_column(strip); }, [](Index) {});
+
+  const Index first = group * Index(channels.outputs) + row_tile * HEIGHT;
+  const int count = pixel.inside ? at_most(HEIGHT, channels.outputs - row_tile * HEIGHT) : 0;
+  const Index offset = pixel.inside ? y.offset(pixel.item, first, pixel.position) : 0;
+  product.drain([&](int o, Real sum) {
+    if (o < count)
+      narrow(bias ? sum + bias[first + o] : sum, y.data[offset + o * Index(y.channel)]);
+  });
+}

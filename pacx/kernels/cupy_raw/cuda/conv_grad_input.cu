@@ -1,0 +1,72 @@
+// A dense convolution's gradients to x and to K, from one matrix product. An ADJOINT kernel:
+//
+//     Z[n,c,t,i] = sum(o) W[o,c,t] * grad_y[n,o,q]       for the q whose tap t reads i
+//     grad_x[n,c,i] = sum(t) K[n,h(c),t,q] * Z
+//     grad_K[n,h,t,q] = sum over the head's channels of x[n,c,i] * Z
+//
+// A present tap (t,q) reads exactly one i, so the thread that owns input i writes both. Rows are
+// input channels, in segments that lie within one head and one group.
+#include "dense.cuh"
+
+KERNEL conv_grad_input(Extent extent, Channels channels, Field heads, Field segment,
+                       Image<const Stored> x, Image<const Real> mask, Stack<const Real> kernel,
+                       const Operand* packed, Image<const Stored> grad_y, Image<Result> grad_x,
+                       Stack<Real> grad_kernel, Field add) {
+  Index block = block_index();
+  const Index head = take(block, heads);
+  const Point residue = take(block, extent.residues);
+  const Phase phase(extent, residue);
+  const Pixel pixel(extent, residue, block * THREADS + threadIdx.x);
+  const Index n = pixel.item, slabs = channels.slabs, row_tiles = channels.row_tiles;
+  const bool visible = pixel.inside && (!MASKED || mask(n, 0, pixel.position) != 0);
+  const Index tiles = Index(channels.per_head) / Index(segment) * row_tiles;
+
+  ROLLED for (Index part = 0; part < tiles; ++part) {
+    const Index tile = head * tiles + part, row = tile % row_tiles * HEIGHT;
+    const Index first = tile / row_tiles * Index(segment) + row;
+    const Index first_output = first / Index(channels.inputs) * Index(channels.outputs);
+    const int count = at_most(HEIGHT, segment - row);
+    const int readable = visible && grad_kernel.data ? count : 0;
+    const Index x_offset = pixel.inside ? x.offset(n, first, pixel.position) : 0;
+
+    Real sums[MAX_HEIGHT];
+    UNROLL for (int c = 0; c < HEIGHT; ++c) sums[c] = 0;
+    Weights weights;
+    Strip strip;
+    Product product;
+    product.run(
+        slabs * phase.count.volume(),
+        [&](Index step) {
+          const Index slab = step % slabs;
+          const Point u = unflatten(step / slabs, phase.count);
+          const Point q = phase.source(extent, pixel.position, u);
+          const bool present = pixel.inside && within(q, extent.source);
+          const int outputs = present ? at_most(DEPTH, channels.outputs - slab * DEPTH) : 0;
+          const Index tap = flatten(phase.tap(u), WINDOW);
+          weights.fetch(packed, (tile * WINDOW.volume() + tap) * slabs + slab);
+          strip.fetch(grad_y, n, first_output + slab * DEPTH, q, outputs, DEPTH);
+        },
+        [&] { weights.commit(), commit_column(strip); },
+        [&](Index step) {
+          if (step % slabs + 1 < slabs) return;  // this tap's Z is not complete
+          const Point u = unflatten(step / slabs, phase.count);
+          const Point q = phase.source(extent, pixel.position, u);
+          const bool present = pixel.inside && within(q, extent.source);
+          const Real k = present ? kernel(n, head, phase.tap(u), q) : 0;
+          Real match = 0;
+          product.drain([&](int c, Real z) {
+            if (present) sums[c] += k * z;
+            if (c < readable) match += widen(x.data[x_offset + c * Index(x.channel)]) * z;
+          });
+          if (present && grad_kernel.data)
+            write(grad_kernel(n, head, phase.tap(u), q), match, part > 0);
+          product.clear();
+        });
+
+    if (!grad_x.data || !pixel.inside) continue;
+    const Index offset = grad_x.offset(n, first, pixel.position);
+    UNROLL for (int c = 0; c < HEIGHT; ++c)
+      if (c < count)
+        write(grad_x.data[offset + c * Index(grad_x.channel)], visible ? sums[c] : 0, add);
+  }
+}

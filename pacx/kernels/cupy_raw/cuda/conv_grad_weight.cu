@@ -1,0 +1,60 @@
+// A dense convolution's gradient to W, as a matrix product that sums over pixels:
+//
+//     grad_W[o,c,t] = sum(n,q) grad_y[n,o,q] * (K[n,h(c),t,q] * x[n,c,i(q,t)])
+//
+// Rows are output channels. A warp's columns are SLAB input channels of one tap. The pixels are
+// shared among `splits` blocks, each of which writes its own copy of grad_W for sum_rows. A tap
+// is whole in only one phase, so each element of a copy has one writer.
+#include "dense.cuh"
+
+struct WeightCopies {
+  Real* data;
+  Field copy, group, output, input;  // strides
+};
+
+KERNEL conv_grad_weight(Extent extent, Channels channels, Field column_tiles, Field splits,
+                        Field steps, Image<const Stored> x, Image<const Real> mask,
+                        Stack<const Real> kernel, Image<const Stored> grad_y, WeightCopies copies) {
+  Index block = block_index();
+  const Index first_strip = take(block, column_tiles) * WARPS;
+  const Index row = take(block, channels.row_tiles) * HEIGHT, group = take(block, channels.groups);
+  const Point residue = take(block, extent.residues);
+  const Phase phase(extent, residue);
+  const Index split = block, taps = phase.count.volume(), strips = taps * Index(channels.slabs);
+  if (split >= Index(splits) || first_strip >= strips) return;
+
+  const bool busy = first_strip + warp() < strips;
+  const Index slab = (first_strip + warp()) / taps;
+  const Point u = unflatten((first_strip + warp()) % taps, phase.count);
+  const int outputs = at_most(HEIGHT, channels.outputs - row);
+  const int share = HEIGHT / WARPS, first_row = warp() * share;  // of grad_y, for this warp to load
+
+  Strip grad;
+  AdaptedStrip strip;
+  Product product;
+  product.run(
+      steps,
+      [&](Index step) {
+        Pixel pixel(extent, residue, (split * Index(steps) + step) * WARP + lane());
+        const int count = pixel.inside ? outputs - first_row : 0;
+        const Index first = group * Index(channels.outputs) + row + first_row;
+        grad.fetch(grad_y, pixel.item, first, pixel.position, count, share);
+        pixel.inside &= busy;
+        strip.fetch(extent, phase, channels, x, mask, kernel, pixel, u, group, slab);
+      },
+      [&] {
+        UNROLL for (int o = 0; o < share; ++o)
+          narrow(grad[o], row_tile()[(first_row + o) * LINE + lane()]);
+        UNROLL for (int c = 0; c < WARP; ++c)
+          narrow(c < SLAB ? strip[c] : Real(0), column_tile()[c * LINE + lane()]);
+      },
+      [](Index) {});
+
+  const Index input = slab * SLAB + lane();
+  const int count = busy && lane() < SLAB && input < Index(channels.inputs) ? outputs : 0;
+  const Index offset = split * Index(copies.copy) + group * Index(copies.group) +
+                       input * Index(copies.input) + flatten(phase.tap(u), WINDOW);
+  product.drain([&](int o, Real sum) {
+    if (o < count) copies.data[offset + (row + o) * Index(copies.output)] = sum;
+  });
+}

@@ -1,0 +1,92 @@
+// What the three kernels of a dense convolution share: pixels, and the factors on their way from
+// global memory to the tiles of product.cuh. Nothing unfolded exists beyond those tiles.
+#pragma once
+#include "phase.cuh"
+#include "product.cuh"
+
+struct Channels {
+  Field groups, inputs, outputs;  // the last two of one group
+  Field per_head;
+  Field row_tiles, slabs;  // how many tiles cover the product's rows, and its other channels
+};
+
+// The pixels of a phase are counted through the whole batch, so small pictures fill tiles too.
+struct Pixel {
+  Index item;
+  Point position;
+  bool inside;
+
+  DEVICE Pixel(const Extent& extent, Point residue, Index number) {
+    const Point step = take(number, extent.tiles);
+    item = number;
+    position = per_axis([&](int a) { return residue[a] + step[a] * UP[a]; });
+    inside = item < Index(extent.batch) && within(position, extent.own);
+  }
+};
+
+// One tile of the weights, as pack_weight lays them out.
+struct Weights {
+  Pack packs[MAX_HEIGHT * MAX_DEPTH / Pack::LENGTH / THREADS];
+
+  DEVICE void fetch(const Operand* packed, Index tile) {
+    const Pack* from = reinterpret_cast<const Pack*>(packed) + tile * (HEIGHT * PACKS);
+    UNROLL for (int i = 0; i * THREADS < HEIGHT * PACKS; ++i) {
+      const int pack = i * THREADS + threadIdx.x;
+      if (pack < HEIGHT * PACKS) packs[i] = from[pack];
+    }
+  }
+
+  DEVICE void commit() const {
+    UNROLL for (int i = 0; i * THREADS < HEIGHT * PACKS; ++i) {
+      const int pack = i * THREADS + threadIdx.x;
+      if (pack < HEIGHT * PACKS) pack_at(row_tile(), pack / PACKS, pack % PACKS) = packs[i];
+    }
+  }
+};
+
+// Consecutive channels of one pixel; a warp's loads of each are adjacent.
+struct Strip {
+  Stored values[MAX_DEPTH];
+
+  // The first `count` of `length` values are loaded, and the rest are zero.
+  DEVICE void fetch(const Image<const Stored>& image, Index n, Index channel, Point p, int count,
+                    int length) {
+    const Index offset = count > 0 ? image.offset(n, channel, p) : 0;
+    UNROLL for (int c = 0; c < length; ++c)
+      values[c] = c < count ? image.data[offset + c * Index(image.channel)] : Stored{};
+  }
+  DEVICE Real operator[](int c) const { return widen(values[c]); }
+};
+
+// K[n,h(c),t,q] * x[n,c,i(q,t)] for SLAB channels of one pixel and tap.
+struct AdaptedStrip {
+  Strip x;
+  Real k[MAX_DEPTH];  // only the first is used unless MANY_HEADS
+
+  DEVICE void fetch(const Extent& extent, const Phase& phase, const Channels& channels,
+                    const Image<const Stored>& image, const Image<const Real>& mask,
+                    const Stack<const Real>& kernel, const Pixel& pixel, Point u, Index group,
+                    Index slab) {
+    const Index n = pixel.item, first = group * Index(channels.inputs) + slab * SLAB;
+    const Point i = phase.source(extent, pixel.position, u);
+    const bool present = pixel.inside && within(i, extent.source);
+    const int count = present ? at_most(SLAB, channels.inputs - slab * SLAB) : 0;
+    UNROLL for (int c = 0; c < (MANY_HEADS ? SLAB : 1); ++c) {
+      const Index head = MANY_HEADS ? (first + c) / Index(channels.per_head) : 0;
+      k[c] = c < count ? kernel(n, head, phase.tap(u), pixel.position) : 0;
+    }
+    const bool hidden = MASKED && present && mask(n, 0, i) == 0;
+    x.fetch(image, n, first, i, hidden ? 0 : count, SLAB);
+  }
+  DEVICE Real operator[](int c) const { return k[MANY_HEADS ? c : 0] * x[c]; }
+};
+
+// Makes a strip this thread's column of the product.
+template <class S> DEVICE void commit_column(const S& strip) {
+  UNROLL for (int pack = 0; pack < PACKS; ++pack) {
+    Pack values;
+    UNROLL for (int i = 0; i < Pack::LENGTH; ++i)
+      narrow(strip[pack * Pack::LENGTH + i], values.part[i]);
+    pack_at(column_tile(), lane(), pack) = values;
+  }
+}

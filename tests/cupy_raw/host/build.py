@@ -1,0 +1,88 @@
+"""Compiles kernels for the host with g++, into a cache that is keyed by all that went in.
+
+Where NVRTC gets a plan's constants as macros, g++ gets variables of the same names, so that one
+library serves every window, stride and tile.
+"""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from pacx.kernels.cupy_raw import source
+
+HERE = Path(__file__).parent
+CACHE = Path(tempfile.gettempdir()) / f"pacx-host-kernels-{os.getuid()}"
+COMMON = ("-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-fcf-protection=none")
+SANITIZERS = {
+    "": ("-O2",),
+    "address": ("-O0", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
+    "thread": ("-O0", "-g1", "-fsanitize=thread"),
+}
+
+ENTRY = """
+extern "C" const char* launch(const int* constants, int count, char* const* arguments,
+                              const int* widths, Dimensions grid, int shared, bool backwards) {{
+  for (int i = 0; i < {count}; ++i) host_constants[i] = constants[i];
+  return host::launch({name}, count, arguments, widths, grid, shared, backwards);
+}}
+"""
+
+
+class Dimensions(ctypes.Structure):
+    _fields_ = (("x", ctypes.c_uint), ("y", ctypes.c_uint))
+
+
+def _compile(text, options):
+    headers = [(HERE / name).read_text() for name in ("cuda.h", "threads.h")]
+    digest = hashlib.sha256(repr((text, options, headers)).encode()).hexdigest()[:24]
+    library = CACHE / f"{digest}.so"
+    if not library.exists():
+        CACHE.mkdir(mode=0o700, exist_ok=True)
+        unfinished = library.with_suffix(f".{os.getpid()}")
+        command = ["g++", *COMMON, f"-I{HERE}", "-o", unfinished, "-x", "c++", "-", "-x", "none"]
+        result = subprocess.run([*command, *options], input=text, text=True, capture_output=True)
+        assert result.returncode == 0, result.stderr
+        unfinished.replace(library)
+    return str(library)
+
+
+@cache
+def _threads(sanitizer):
+    named = (f"-D{sanitizer.upper()}_SANITIZER",) if sanitizer else ()
+    return _compile((HERE / "threads.cpp").read_text(), ("-O2", "-U_FORTIFY_SOURCE", *named))
+
+
+def entry(kernel, sanitizer="", fault=None):
+    """The C function that runs the kernel. `fault` is an edit to its text: (old, new)."""
+    shapes = tuple((name, isinstance(value, tuple)) for name, value in kernel.constants)
+    return _entry(kernel._replace(constants=shapes), sanitizer, fault)
+
+
+@cache
+def _entry(kernel, sanitizer, fault):
+    macros, count = [], 0
+    for name, is_point in kernel.constants:
+        cells = [f"host_constants[{count + i}]" for i in range(3 if is_point else 1)]
+        value = f"(Point{{{', '.join(cells)}}})" if is_point else cells[0]
+        macros.append(f"#define {name} {value}\n")
+        count += len(cells)
+    text = source.text(kernel.name)
+    head = f'{source.type_definitions(kernel)}#include "cuda.h"\n{"".join(macros)}'
+    program = (
+        f"static int host_constants[{count + 1}];\n{head}{text.replace(*fault) if fault else text}"
+        + ENTRY.format(name=kernel.name, count=count)
+    )
+    options = (*SANITIZERS[sanitizer], "-fno-gnu-unique", "-Wl,-Bsymbolic", _threads(sanitizer))
+    function = ctypes.CDLL(_compile(program, options)).launch
+    function.restype = ctypes.c_char_p
+    return function
+
+
+def preload(sanitizer):
+    """The library that a process must start with to run kernels under this sanitizer."""
+    name = {"address": "libasan.so", "thread": "libtsan.so"}[sanitizer]
+    return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()

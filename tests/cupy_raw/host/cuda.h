@@ -1,0 +1,120 @@
+// The part of CUDA that the kernels use, for g++, and a stand-in for the PTX of hardware.cuh.
+#pragma once
+#include "threads.h"
+
+#define DEVICE inline
+#define __global__
+#define __launch_bounds__(threads)
+#define threadIdx host::thread_index()
+#define blockIdx host::block_index()
+#define gridDim host::grid_size()
+#define __syncthreads() host::block_barrier(__LINE__)
+#define __syncwarp() host::warp_barrier(__LINE__)
+#define exp2f __builtin_exp2f
+#define exp2 __builtin_exp2
+#define log2f __builtin_log2f
+#define log2 __builtin_log2
+#define fminf __builtin_fminf
+#define fmin __builtin_fmin
+
+using host::shared_memory;
+
+template <class T> T __shfl_xor_sync(unsigned, T value, int lane_mask) {
+  return T(host::exchange(value, lane_mask));
+}
+
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+
+// hardware.cuh defines the three formats after this file, so these wait for them as templates.
+template <class T, class Wanted> struct Only;
+template <class T> struct Only<T, T> { using Void = void; using Float = float; };
+
+template <class T> typename Only<T, Half>::Float widen(T value) {
+  const unsigned sign = (value.bits & 0x8000u) << 16, rest = (value.bits & 0x7fffu) << 13;
+  if (rest >= 0x0f800000u) return __uint_as_float(sign | rest | 0x7f800000u);
+  return __uint_as_float(sign | rest) * 0x1p112f;
+}
+template <class T> typename Only<T, Half>::Void narrow(float value, T& result) {
+  result.bits = __builtin_bit_cast(unsigned short, _Float16(value));
+}
+template <class T> typename Only<T, Tf32>::Float widen(T value) {
+  return __uint_as_float(value.bits & 0xffffe000u);
+}
+template <class T> typename Only<T, Tf32>::Void narrow(float value, T& result) {
+  result.bits = (__float_as_uint(value) + (value == value ? 0x1000 : 0)) & 0xffffe000u;
+}
+
+// Which lane holds what is the hardware's secret, so any choice will do: here two rows by four
+// columns. Each lane reads for itself all that its sums need.
+struct SumFragment { float part[2][4]; };
+template <class T> struct RowFragment { float part[2][32 / sizeof(T)]; };
+template <class T> struct ColumnFragment { float part[4][32 / sizeof(T)]; };
+
+template <class T> void check_tile(const T* tile, int pitch) {
+  if (reinterpret_cast<unsigned long>(tile) % 32 || pitch * sizeof(T) % 16)
+    host::fail("a tensor core's tile must start at a multiple of 32 bytes, its lines at 16");
+}
+
+template <class T, int LINES, int DEPTH>
+void load_lines(float (&part)[LINES][DEPTH], const T* tile, int pitch, int first) {
+  check_tile(tile, pitch);
+  for (int line = 0; line < LINES; ++line)
+    for (int k = 0; k < DEPTH; ++k) part[line][k] = widen(tile[(first + line) * pitch + k]);
+}
+
+template <class T> void load_fragment(RowFragment<T>& f, const T* tile, int pitch) {
+  load_lines(f.part, tile, pitch, threadIdx.x % 8 * 2);
+}
+
+template <class T> void load_fragment(ColumnFragment<T>& f, const T* tile, int pitch) {
+  load_lines(f.part, tile, pitch, threadIdx.x % 32 / 8 * 4);
+}
+
+template <class T>
+void multiply_add(SumFragment& c, const RowFragment<T>& a, const ColumnFragment<T>& b) {
+  for (int i = 0; i < 2; ++i)
+    for (int j = 0; j < 4; ++j)
+      for (unsigned k = 0; k < 32 / sizeof(T); ++k) c.part[i][j] += a.part[i][k] * b.part[j][k];
+}
+
+inline void store_fragment(float* tile, const SumFragment& c, int pitch) {
+  check_tile(tile, pitch);
+  for (int i = 0; i < 2; ++i)
+    for (int j = 0; j < 4; ++j)
+      tile[(threadIdx.x % 8 * 2 + i) * pitch + threadIdx.x % 32 / 8 * 4 + j] = c.part[i][j];
+}
+
+namespace host {
+
+template <class... Parameters> struct Caller;
+
+template <> struct Caller<> {
+  template <class K, class... Done> static void call(K kernel, char* const*, const Done&... done) {
+    kernel(done...);
+  }
+};
+
+template <class First, class... Rest> struct Caller<First, Rest...> {
+  template <class K, class... Done>
+  static void call(K kernel, char* const* arguments, const Done&... done) {
+    Caller<Rest...>::call(kernel, arguments + 1, done..., *reinterpret_cast<First*>(*arguments));
+  }
+};
+
+// As the driver does, this takes each argument by its address. Unlike it, it checks their widths.
+template <class... Parameters>
+const char* launch(void (*kernel)(Parameters...), int count, char* const* arguments,
+                   const int* widths, Dimensions grid, int shared_bytes, bool backwards) {
+  const int expected[] = {int(sizeof(Parameters))...};
+  if (count != sizeof...(Parameters)) return "wrong number of arguments";
+  for (int i = 0; i < count; ++i)
+    if (widths[i] != expected[i]) return "wrong argument width";
+  static void (*running)(Parameters...);
+  static char* const* given;
+  running = kernel, given = arguments;
+  return run_grid([] { Caller<Parameters...>::call(running, given); }, grid, shared_bytes,
+                  backwards);
+}
+
+}  // namespace host

@@ -1,0 +1,90 @@
+"""A backend that plans as cupy_raw does, and launches on the host."""
+
+import contextlib
+import ctypes
+import dataclasses
+import itertools
+import sys
+import threading
+
+import numpy as np
+
+from pacx import kernels
+from pacx.kernels import cupy_raw
+from pacx.kernels.contract import Buffer
+from pacx.kernels.cupy_raw import operators
+from pacx.kernels.cupy_raw.plan import ITEM_BYTES, Target
+from tests.cupy_raw.host import build
+
+_ONE_AT_A_TIME = threading.Lock()  # the fibers are the process's
+_NUMBERS = itertools.count()  # calls are cached by the backend's name, so none is used twice
+
+
+class LaunchError(Exception):
+    pass
+
+
+@dataclasses.dataclass
+class HostBackend:
+    READS_HALF = cupy_raw.READS_HALF
+    READS_STRIDES = cupy_raw.READS_STRIDES
+
+    target: Target = dataclasses.field(default_factory=lambda: Target(90))
+    sanitizer: str = ""
+    backwards: bool = False  # the order of blocks, warps and threads
+    fault: tuple[str, str] | None = None  # an edit to the kernels' text
+    kernels_run: set = dataclasses.field(default_factory=set)
+
+    def forward(self, problem, inputs, outputs, context):
+        self.run(problem, inputs, outputs, context)
+
+    def backward(self, problem, inputs, gradients, context):
+        self.run(problem, inputs, operators.with_gradients({}, gradients), context)
+
+    def run(self, problem, inputs, outputs, context):
+        buffers = {**inputs, **outputs}
+        for buffer in outputs.values():
+            _poison(buffer.address, np.prod(buffer.shape) * ITEM_BYTES[buffer.dtype])
+        plan = operators.plan(problem, buffers, self.target)
+        plan.run(buffers, context._replace(allocate=_poisoned_scratch), self.launch)
+
+    def launch(self, launch, arguments):
+        self.kernels_run.add(launch.kernel)
+        constants = [int(n) for _, value in launch.kernel.constants for n in np.ravel(value)]
+        with _ONE_AT_A_TIME:
+            failure = build.entry(launch.kernel, self.sanitizer, self.fault)(
+                _c_array(ctypes.c_int, constants),
+                len(arguments),
+                _c_array(ctypes.c_void_p, [argument.ctypes.data for argument in arguments]),
+                _c_array(ctypes.c_int, [argument.nbytes for argument in arguments]),
+                build.Dimensions(*launch.grid),
+                launch.shared_bytes,
+                self.backwards,
+            )
+        if failure:
+            raise LaunchError(f"{launch.kernel.name}: {failure.decode()}")
+
+
+def _c_array(kind, values):
+    return (kind * len(values))(*values)
+
+
+def _poison(address, size):
+    """NaN in every float type, so that a cell which no thread writes cannot pass."""
+    ctypes.memset(address, 0xFF, int(size))
+
+
+def _poisoned_scratch(shape, dtype):
+    return Buffer.from_numpy(np.full(shape, np.nan, dtype))
+
+
+@contextlib.contextmanager
+def installed(backend):
+    """Makes `backend` one that calls can name, and yields the name."""
+    name = f"test_backend_{next(_NUMBERS)}"
+    kernels.BACKENDS[name] = kernels.Entry(name, "cpu", lambda: "")
+    sys.modules[name] = backend
+    try:
+        yield name
+    finally:
+        del kernels.BACKENDS[name], sys.modules[name]

@@ -12,7 +12,7 @@ from pacx.adapters.torch import autograd
 from pacx.adapters.torch.tensors import Tensors, dtype_name
 from pacx.checks.values import type_name
 from pacx.kernels.contract import Device
-from pacx.problem import Array, Call
+from pacx.problem import FLOAT_DTYPES, Array, Call
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -48,6 +48,13 @@ def check_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is {type_name(value)}, expected a torch tensor")
     return value
+
+
+def check_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
+    """The dtype that a module is to be built in."""
+    if dtype is not None and dtype is not torch.float64 and dtype not in _AUTOCAST_DTYPES:
+        raise TypeError(f"dtype is {dtype!r}, expected torch's {', '.join(FLOAT_DTYPES)} or None")
+    return dtype
 
 
 def _autocast(call: Call) -> Call:

@@ -12,9 +12,10 @@ from torch.nn import functional
 
 from pacx import kernels
 from pacx.adapters.torch import fillers
-from pacx.adapters.torch.adapter import check_tensor
+from pacx.adapters.torch.adapter import check_dtype, check_tensor
 from pacx.adapters.torch.features import at_least_float32
 from pacx.adapters.torch.layers import Device, PacConv2d
+from pacx.adapters.torch.tensors import TENSORS, memory_format
 from pacx.checks import limits
 from pacx.checks.values import check_choice, check_flag, check_integer, check_number, type_name
 
@@ -70,7 +71,7 @@ class PacCRF(nn.Module):
         self.backend = None if backend is None else kernels.check_name("backend", backend)
         # It follows .to(), and so tells a kernel that is added later where to go.
         self._template: Tensor
-        template = torch.empty(0, device=device, dtype=dtype)
+        template = torch.empty(0, device=device, dtype=check_dtype(dtype))
         self.register_buffer("_template", template, persistent=False)
 
         self._first_unary_weight = check_number("unary_weight", unary_weight)
@@ -202,9 +203,9 @@ class PacCRF(nn.Module):
             beliefs, logQ = logQ.softmax(dim=1), weighted
             for j, kernel in enumerate(edge_kernels):
                 logQ = logQ - self._message(j, beliefs, kernel)
-        if self.final_output == "log_Q":
-            return logQ
-        return logQ.softmax(dim=1) if self.final_output == "softmax" else logQ.log_softmax(dim=1)
+        if self.final_output != "log_Q":
+            logQ = logQ.softmax(1) if self.final_output == "softmax" else logQ.log_softmax(1)
+        return logQ.contiguous(memory_format=memory_format(TENSORS.layout(unary), 4))
 
     def _message(self, j: int, beliefs: Tensor, kernel: Tensor | None) -> Tensor:
         term, messenger, compat = self._terms[j], self.messengers[j], self.compat[j]

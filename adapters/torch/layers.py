@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pacx import kernels
 from pacx.adapters.torch import calls, fillers
-from pacx.adapters.torch.adapter import check_tensor
+from pacx.adapters.torch.adapter import check_dtype, check_tensor
 from pacx.adapters.torch.kernel_types import parse_kernel_type, parse_smooth_kernel_type
 from pacx.checks import limits
 from pacx.checks.arrays import _per_axis
@@ -333,7 +333,7 @@ class _PacConv(PacConvNd):
         stage = kernel_type, smooth_kernel_type, False, normalize_kernel
         super().__init__(*geometry, *stage, native_impl, backend)
         filters = in_channels, out_channels, bias, shared_filters, filler, groups
-        self._add_filters(*filters, device=device, dtype=dtype)
+        self._add_filters(*filters, device=device, dtype=check_dtype(dtype))
 
 
 class _PacConvTranspose(PacConvNd):
@@ -365,7 +365,7 @@ class _PacConvTranspose(PacConvNd):
         stage = kernel_type, smooth_kernel_type, False, normalize_kernel
         super().__init__(*geometry, *stage, native_impl, backend)
         filters = in_channels, out_channels, bias, shared_filters, filler, groups
-        self._add_filters(*filters, device=device, dtype=dtype)
+        self._add_filters(*filters, device=device, dtype=check_dtype(dtype))
 
 
 class _PacPool(PacLayer):
@@ -390,7 +390,7 @@ class _PacPool(PacLayer):
         stage = kernel_type, smooth_kernel_type, channel_wise, normalize_kernel
         super().__init__(*geometry, *stage, native_impl, backend)
         self.out_channels = check_integer("out_channels", out_channels, -1, limits.MAX_AXIS)
-        self._add_guide_stage(self.out_channels, device=device, dtype=dtype)
+        self._add_guide_stage(self.out_channels, device=device, dtype=check_dtype(dtype))
         self.reset_parameters()
 
 

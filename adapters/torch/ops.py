@@ -34,6 +34,7 @@ class Settings(NamedTuple):
     wanted: tuple[str, ...]  # the gradients to compute
     # Fixed while tracing, since a compiler may later hand over other strides.
     channels_last: tuple[str, ...]
+    forward_mode: bool  # whether a Function around this call pushes tangents through it
 
     def call(self, operands: Sequence[Tensor | None]) -> Call:
         named = zip(OPERANDS, operands, strict=True)
@@ -48,7 +49,8 @@ def arguments(call: Call, wanted: Sequence[str] = ()) -> tuple[Any, ...]:
     for name, tensor in call.arrays.items():
         check_dense(name, tensor)
     last = [name for name, t in call.arrays.items() if TENSORS.layout(t) == "channels_last"]
-    fields = {"backend": call.backend, "wanted": wanted, "channels_last": last}
+    fields: dict[str, Any] = {"backend": call.backend, "wanted": wanted, "channels_last": last}
+    fields["forward_mode"] = in_forward_mode(next(iter(call.arrays.values())))
     text = json.dumps(call.options._asdict() | fields)
     return text, *[call.arrays.get(name) for name in OPERANDS]
 
@@ -114,8 +116,18 @@ def _check_devices(tensors: Iterable[tuple[str, Tensor]]) -> None:
             raise ValueError(f"{name} is on {tensor.device}, expected {lead.device} like {first}")
 
 
+def _refuse_lost_tangents(settings: Settings) -> None:
+    """A registered operator can have no forward-mode rule, and PyTorch would take it for zero."""
+    if not settings.forward_mode and in_forward_mode(torch.empty(0)):
+        raise RuntimeError(
+            "forward-mode derivatives cannot pass through pacx in an exported or compiled program; "
+            "apply jvp to the model itself, and compile the function that does so"
+        )
+
+
 def _real_forward(text: str, *operands: Tensor | None) -> tuple[Tensor, Tensor]:
     settings = parse(text)
+    _refuse_lost_tangents(settings)
     y, *masks = TENSORS.run_forward(settings.call(operands))
     output_mask = masks[0] if masks else y.new_empty(0, dtype=torch.bool)
     return y.contiguous(memory_format=settings.format_of("x", y.ndim)), output_mask
@@ -138,6 +150,7 @@ def _fake_forward(text: str, *operands: Tensor | None) -> tuple[Tensor, Tensor]:
 
 def _real_backward(text: str, *tensors: Any) -> tuple[Tensor, ...]:
     settings, (*operands, grad_y) = parse(text), tensors
+    _refuse_lost_tangents(settings)
     found = TENSORS.run_backward(settings.call(operands), grad_y, settings.wanted)
     for name, gradient in found.items():
         found[name] = gradient.contiguous(memory_format=settings.format_of(name, gradient.ndim))

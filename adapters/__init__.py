@@ -14,6 +14,8 @@ from pacx.problem import Array
 _FRAMEWORKS = (
     ("numpy", "ndarray", "pacx.adapters.numpy"),
     ("torch", "Tensor", "pacx.adapters.torch.adapter"),
+    ("cupy", "ndarray", "pacx.adapters.cupy"),
+    ("numba.cuda.cudadrv.devicearray", "DeviceNDArray", "pacx.adapters.numba"),
     ("jax", "Array", "pacx.adapters.jax"),
 )
 _by_type: dict[type, Adapter] = {}

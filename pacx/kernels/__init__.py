@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple, cast
 
 from pacx.checks.values import type_name
+from pacx.kernels import availability
 from pacx.kernels.contract import Backend, Device, DeviceKind
 
 
@@ -25,25 +25,20 @@ class Entry(NamedTuple):
     obstacle: Callable[[], str]  # why it cannot run here, or ""
 
 
-def _numba_obstacle() -> str:
-    return "" if importlib.util.find_spec("numba") else "Numba is not installed: pip install numba"
-
-
-def _not_built() -> str:
-    return "this version of pacx has no CUDA kernels"
-
-
 BACKENDS = {
     "reference": Entry("pacx.kernels.reference", "cpu", lambda: ""),
-    "numba_cpu": Entry("pacx.kernels.numba_cpu", "cpu", _numba_obstacle),
-    "cupy_raw": Entry("pacx.kernels.cupy_raw", "cuda", _not_built),
-    "numba_cuda": Entry("pacx.kernels.numba_cuda", "cuda", _not_built),
+    "numba_cpu": Entry("pacx.kernels.numba_cpu", "cpu", availability.numba_cpu),
+    "cupy_raw": Entry("pacx.kernels.cupy_raw", "cuda", availability.cupy_raw),
+    "numba_cuda": Entry("pacx.kernels.numba_cuda", "cuda", availability.numba_cuda),
 }
 DEFAULTS: dict[DeviceKind, str] = {"cpu": "numba_cpu", "cuda": "cupy_raw"}
 
 
 def backends() -> dict[str, Status]:
-    """Each backend's name, with `status.available` and, if it is not, `status.reason`."""
+    """Each backend's name, with `status.available` and, if it is not, `status.reason`.
+
+    Where there is an NVIDIA driver, this starts it, and imports CuPy and numba-cuda if installed.
+    """
     reasons = {name: entry.obstacle() for name, entry in BACKENDS.items()}
     return {name: Status(not reason, reason) for name, reason in reasons.items()}
 
@@ -73,4 +68,6 @@ def select(name: str | None, device: Device) -> Backend:
             f"backend {name!r} takes {BACKENDS[name].device} arrays, but these are on {device}; "
             f"move them, or use backend {DEFAULTS[device.kind]!r}"
         )
+    if device.kind == "cuda" and (reason := availability.card(device.ordinal)):
+        raise RuntimeError(f"backend {name!r} cannot run here: {reason}")
     return backend

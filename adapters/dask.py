@@ -14,7 +14,7 @@ from typing import Any
 import dask
 import dask.array as da
 from dask.array.utils import meta_from_array
-from dask.graph_manipulation import bind
+from dask.task_spec import Alias, DataNode, Task
 
 from pacx.geometry import Shape
 from pacx.problem import Array
@@ -45,17 +45,33 @@ def result_spans(arrays: Sequence[Array], shape: Shape) -> Spans:
     return spans
 
 
-def survey_first(
-    survey: Callable[..., Array], samples: Sequence[Array], arrays: Sequence[Array]
-) -> tuple[Any, list[Array]]:
-    """`survey(*samples)`, and the arrays made to be read anew once that is known.
-
-    If the two passes shared their reads, every chunk would be held until the survey ends.
-    """
+def survey(function: Callable[..., Array], samples: Sequence[Array]) -> Any:
+    """`function(*samples)`, on whole arrays, as an argument for `map_regions`."""
     if not any(isinstance(sample, da.Array) for sample in samples):
-        return survey(*samples), list(arrays)
-    found = dask.delayed(survey, pure=True)(*samples)
-    return found, [bind(a, found) if isinstance(a, da.Array) else a for a in arrays]
+        return function(*samples)
+    apart = [_read_apart(s) if isinstance(s, da.Array) else s for s in samples]
+    return dask.delayed(function, pure=True)(*apart)
+
+
+def _read_apart(array: Array) -> Array:
+    """The same array from tasks of its own.
+
+    If a survey shared its reads with the work that waits for it, every chunk would be held until
+    it ends. `dask.graph_manipulation.clone` is meant for this, but breaks on sliced arrays.
+    """
+    (optimised,) = dask.optimize(array)
+    graph = dict(optimised.__dask_graph__())
+    for node in graph.values():
+        plain = type(node) in (Task, Alias, DataNode) and node.dependencies <= graph.keys()
+        if not plain or (isinstance(node, Alias) and node.target == node.key):
+            return array  # persisted chunks, or a shuffle that depends on its keys
+    suffix = f"-survey-{array.name[-32:]}"
+    names = {
+        key: (f"{key[0]}{suffix}", *key[1:]) if isinstance(key, tuple) else f"{key}{suffix}"
+        for key in graph
+    }
+    renamed = {names[key]: node.substitute(names, names[key]) for key, node in graph.items()}
+    return da.Array(renamed, optimised.name + suffix, array.chunks, meta=meta_from_array(array))
 
 
 def overlapping(array: Array, windows: Spans) -> Array:

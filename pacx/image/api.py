@@ -70,7 +70,7 @@ def upsample(
     Args:
         low: `(*small)`, or the same with `channel_axis`; integers or floats.
         guide: `(*space)`, or the same with `channel_axis`.
-        sigma_color: In the guide's units. The default is a tenth of the spread of its values.
+        sigma_color: In the guide's units. The default is an eighth of the spread of its values.
         sigma_spatial: In guide pixels. The default is 0.6 times the ratio.
         radius: In guide pixels. The default is `2 * sigma_spatial`, and at least twice the ratio.
         mask: `(*small)`, false or zero where `low` is missing.
@@ -104,7 +104,7 @@ def refine_labels(
         guide: The same spatial shape, with any number of channels.
         steps: Rounds of inference.
         strength: How much the neighbours count against a pixel's own probabilities. 0: not at all.
-        sigma_color: In the guide's units. The default is a tenth of the spread of its values.
+        sigma_color: In the guide's units. The default is 0.06 of the spread of its values.
         sigma_spatial: In pixels: about how far the borders may be off. The default is 8.
 
     Returns:

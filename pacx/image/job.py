@@ -99,7 +99,7 @@ class Job(NamedTuple):
         spans = dask.result_spans(arrays[1::-1], operation.shape)
         if sigma is None:
             default = partial(_default_sigma, operation.COLOR_SHARE)
-            sigma, arrays = dask.survey_first(default, _guide_sample(self.operands), arrays)
+            sigma = dask.survey(default, _guide_sample(self.operands))
         windows = [[operation.windows(a, span) for span in along] for a, along in enumerate(spans)]
         cut = [
             None

@@ -1,6 +1,6 @@
 """Mean-field inference in a CRF with Potts costs, whose kernels are normalised poolings.
 
-    Q = softmax(log(prior) + strength * sum(j) weight[j] * pool[j](Q))
+    Q = softmax(log(prior + doubt) + strength * sum(j) weight[j] * pool[j](Q))
 
 One kernel is wide and follows the guide; the other is narrow and removes specks.
 """
@@ -25,11 +25,12 @@ from pacx.problem import Array
 from pacx.settings import chosen_backend
 
 _SIGMA_SPATIAL = 8.0
-_WIDE_WEIGHT = 10.0
-_NARROW_WEIGHT = 2.0
+_WIDE_WEIGHT = 6.0
+_NARROW_WEIGHT = 4.0
 _NARROW_SOFTNESS = 4.0  # its sigma_color, over the wide kernel's
 _TAPS_PER_SIDE = {1: 16, 2: 5, 3: 3}  # by the number of axes; a wider kernel is dilated
-_DOUBT = 0.02  # the share of the prior that is spread over all labels, so that none is ruled out
+_DOUBT = 0.1  # added to each probability, so that one-hot labels can still move
+_LEAST_DOUBT = 1e-30
 
 
 class _Kernel(NamedTuple):
@@ -73,7 +74,8 @@ def plan_refinement(
             (1,) * rank,
         ),
     )
-    operation = _MeanField(space, chosen_backend(backend), kernels, rounds if pull else 0)
+    doubt = max(_DOUBT * min(pull, 1), _LEAST_DOUBT)
+    operation = _MeanField(space, chosen_backend(backend), kernels, rounds if pull else 0, doubt)
     return Job(
         operation, operands, axis, dtype_of(probabilities) if is_float(probabilities) else "float32"
     )
@@ -81,10 +83,11 @@ def plan_refinement(
 
 @dataclass(frozen=True)
 class _MeanField(Operation):
-    COLOR_SHARE = 0.1
+    COLOR_SHARE = 0.06
 
     kernels: tuple[_Kernel, ...]
     steps: int
+    doubt: float
 
     def windows(self, axis: int, span: slice) -> tuple[slice, slice]:
         reach = max(k.taps_per_side[axis] * k.dilation[axis] for k in self.kernels)
@@ -94,7 +97,7 @@ class _MeanField(Operation):
         given, guide, _, sigma_color = operands
         xp, beliefs = kit.xp, _distributions(kit, kit.cast(given, dtype))
         guide = holes.mended_guide(kit, given if guide is None else guide, dtype, self.backend)
-        unary = xp.log((1 - _DOUBT) * beliefs + _DOUBT / beliefs.shape[0])
+        unary = xp.log(beliefs + self.doubt)
         for _ in range(self.steps):
             scores = unary
             for kernel in self.kernels:

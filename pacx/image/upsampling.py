@@ -117,7 +117,7 @@ def _given_radii(grids: tuple[_Grid, ...], radius: object) -> Shape:
 
 @dataclass(frozen=True)
 class _Upsampling(Operation):
-    COLOR_SHARE = 0.1
+    COLOR_SHARE = 0.125
 
     grids: tuple[_Grid, ...]
     sigma_spatial: tuple[float, ...]  # in slots

@@ -1,0 +1,123 @@
+"""`pacx demo`: upsamples a real disparity map, and scores it against the truth."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import pacx
+from pacx import files, kernels
+from pacx.cli import panels
+from pacx.cli.devices import to_backend, to_host
+from pacx.settings import chosen_backend
+
+HELP = "Upsample a real depth map, and write a picture that compares pacx with bilinear."
+
+_CREDIT = 'Middlebury 2014 "Motorcycle": Scharstein et al., GCPR 2014. Grey: no truth, not scored.'
+_LARGEST_ERROR_SHOWN = 8.0
+_UNSCORED = (128, 128, 128)
+_DETAIL = (slice(96, 220), slice(410, 594))  # the handlebars
+
+
+class Scene(NamedTuple):
+    guide: NDArray[Any]
+    truth: NDArray[Any]  # not finite where it is unknown
+    low: NDArray[Any]
+    factor: int
+
+    @classmethod
+    def sampled(cls, guide: NDArray[Any], truth: NDArray[Any], factor: int) -> Scene:
+        """Crops to a multiple of 16, fills the unknown, and keeps every `factor`-th pixel."""
+        from scipy import ndimage
+
+        crop = tuple([slice(size // 16 * 16) for size in truth.shape])
+        guide, truth = guide[crop], truth[crop]
+        nearest = ndimage.distance_transform_edt(
+            ~np.isfinite(truth), return_distances=False, return_indices=True
+        )
+        kept = slice((factor - 1) // 2, None, factor)
+        return cls(guide, truth, truth[tuple(nearest)][kept, kept], factor)
+
+    def bilinear(self) -> NDArray[Any]:
+        from scipy import ndimage
+
+        # The usual resize, as in OpenCV and PyTorch.
+        resized = ndimage.zoom(self.low, self.factor, order=1, mode="nearest", grid_mode=True)
+        return np.asarray(resized)
+
+    def rmse(self, estimate: NDArray[Any]) -> float:
+        known = np.isfinite(self.truth)
+        return float(np.sqrt(np.mean((estimate[known] - self.truth[known]) ** 2, dtype=float)))
+
+
+def motorcycle(factor: int) -> Scene:
+    from skimage.data import stereo_motorcycle
+
+    guide, _, disparity = stereo_motorcycle()
+    return Scene.sampled(guide, disparity.astype(np.float32), factor)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o", "--output", type=Path, default="pacx-demo.png", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--factor", type=int, choices=(2, 4, 8, 16), default=4, help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--backend",
+        choices=list(kernels.BACKENDS),
+        help="default: cupy_raw if it can run here, else numba_cpu",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    files.check_output(args.output, files.Picture(np.zeros((1, 1, 3), np.uint8)))
+    files.check_destination(args.output)
+    backend = chosen_backend(args.backend)
+    backend = backend or ("cupy_raw" if pacx.backends()["cupy_raw"].available else "numba_cpu")
+    scene = motorcycle(args.factor)
+    low, guide = to_backend(scene.low, backend), to_backend(scene.guide, backend)
+    (height, width), (rows, columns) = scene.truth.shape, low.shape
+    print(f"Upsampling a disparity map from {columns} x {rows} to {width} x {height}")
+    print(f"backend        {backend}", flush=True)
+
+    times = []
+    for _ in range(2):
+        start = time.perf_counter()
+        result = to_host(pacx.image.upsample(low, guide, backend=backend))
+        times.append(time.perf_counter() - start)
+    bilinear = scene.bilinear()
+    print(f"time           {times[1] * 1e3:.1f} ms (first call, with set-up: {times[0]:.1f} s)")
+    print(f"bilinear RMSE  {scene.rmse(bilinear):.2f}")
+    print(f"pacx RMSE      {scene.rmse(result):.2f}")
+    files.write(args.output, files.Picture(_comparison(scene, bilinear, result)))
+    print(f"Wrote {args.output}")
+    return 0
+
+
+def _comparison(scene: Scene, bilinear: NDArray[Any], result: NDArray[Any]) -> panels.Pixels:
+    limits = panels.value_range(scene.truth)
+    maps = {"bilinear": bilinear, "pacx": result, "truth": scene.truth}
+    whole = {"guide": scene.guide}
+    whole |= {name: panels.colored(maps[name], limits, hole=_UNSCORED) for name in maps}
+    errors = {
+        f"{name} error: RMSE {scene.rmse(maps[name]):.2f}": panels.colored(
+            np.abs(maps[name] - scene.truth),
+            (0, _LARGEST_ERROR_SHOWN),
+            panels.ERROR_COLORS,
+            hole=panels.ERROR_COLORS[0],
+        )
+        for name in ("bilinear", "pacx")
+    }
+    low = panels.colored(scene.low, limits)
+    detail = low.repeat(scene.factor, 0).repeat(scene.factor, 1)[_DETAIL]
+    last = {f"input: 1/{scene.factor} of the size": low, **errors, "input, enlarged": detail}
+    details = {f"{name}, enlarged": pixels[_DETAIL] for name, pixels in whole.items()}
+    height, width = scene.truth.shape
+    return panels.sheet([whole, details, last], (height // 2, width // 2), _CREDIT)

@@ -13,6 +13,7 @@ from pacx.kernels.cupy_raw.plan import ITEM_BYTES, THREADS, WARP, WARPS, Argumen
 
 # The most rows whose sums a thread's registers hold, by the factors' type.
 MAX_HEIGHT = {"float16": 128, "bfloat16": 128, "tf32": 128, "float32": 64, "float64": 32}
+INPUT_ROW_BYTES = 128  # the same where the input's gradient is in registers too
 PIECE_CELLS = 16 * (WARP + 4)
 MAX_COPY_ELEMENTS = 2**24  # in all the copies of the weight's gradient
 
@@ -26,15 +27,17 @@ def operand_type(builder: Builder) -> str:
 
 
 class Split(NamedTuple):
-    """Channels in `count` equal pieces of `size`, the last filled up with zeros."""
+    """Channels in `count` pieces of `length`, and that rounded up to a tile's `size`."""
 
     count: int
+    length: int
     size: int
 
     @classmethod
     def of(cls, channels: int, most: int, unit: int) -> Split:
         count = ceil_div(channels, most)
-        return cls(count, ceil_div(channels, count * unit) * unit)
+        length = ceil_div(channels, count)
+        return cls(count, length, ceil_div(length, unit) * unit)
 
 
 class Dense:
@@ -58,12 +61,12 @@ class Dense:
         self.operand = operand_type(builder)
         item, tensor_cores = ITEM_BYTES[self.operand], self.operand != builder.real
         row_unit, depth_unit = (16, 32 // item) if tensor_cores else (8, 16 // item)
-        height, depth = MAX_HEIGHT[self.operand], min(32, 128 // item)
-        # Half the rows leave registers for each channel's own K, or for the input's gradient.
+        height = MAX_HEIGHT[self.operand]
+        # With several heads, half the rows leave registers for each channel's own K.
         self.output_rows = Split.of(self.outputs, height // min(self.heads, 2), row_unit)
-        self.input_rows = Split.of(self.segment, height // 2, row_unit)
-        self.input_slabs = Split.of(self.inputs, depth, depth_unit)
-        self.output_slabs = Split.of(self.outputs, depth, depth_unit)
+        self.input_rows = Split.of(self.segment, INPUT_ROW_BYTES // item, row_unit)
+        self.input_slabs = Split.of(self.inputs, _depth(self.output_rows, item), depth_unit)
+        self.output_slabs = Split.of(self.outputs, _depth(self.input_rows, item), depth_unit)
 
     def forward(self, band: Band, kernel: View, y: View) -> None:
         rows, slabs, cover = self.output_rows, self.input_slabs, _pixels(band.map)
@@ -73,7 +76,7 @@ class Dense:
             y.cropped(band.outputs).image(),
         )
         blocks = rows.count * self.groups * cover.phases * ceil_div(cover.tiles, THREADS)
-        self._launch("conv", band.map, blocks, arguments, rows.size, slabs.size, slabs.size)
+        self._launch("conv", band.map, blocks, arguments, rows.size, slabs.size, slabs.length)
 
     def backward(
         self,
@@ -96,7 +99,7 @@ class Dense:
             )
             blocks = self.heads * cover.phases * ceil_div(cover.tiles, THREADS)
             result = grad_x.dtype or self.builder.stored
-            sizes = (rows.size, slabs.size, slabs.size)
+            sizes = (rows.size, slabs.size, slabs.length)
             self._launch("conv_grad_input", adjoint, blocks, arguments, *sizes, Result=result)
         if grad_weight:
             self._grad_weight(band, kernel, grad_y, grad_weight)
@@ -111,7 +114,7 @@ class Dense:
         builder.total(table, result)
 
     def _grad_weight(self, band: Band, kernel: View, grad_y: View, result: Layout) -> None:
-        rows, slabs, cover = self.output_rows, self.input_slabs, _pixels(band.map)
+        rows, slabs, cover = self.output_rows, Split.of(self.inputs, WARP, 1), _pixels(band.map)
         column_tiles = ceil_div(prod(map(phase_taps, band.map.axes)) * slabs.count, WARPS)
         blocks = column_tiles * rows.count * self.groups * cover.phases
         most = min(ceil_div(BUSY_BLOCKS, blocks), ceil_div(MAX_COPY_ELEMENTS, result.size))
@@ -125,7 +128,7 @@ class Dense:
             *(cover.extent, self._channels(rows, slabs), column_tiles, splits, steps),
             *(*self._adapted(band, kernel), grad_y.image(), (copies.address(), *strides)),
         )
-        sizes = (rows.size, WARP, slabs.size)
+        sizes = (rows.size, WARP, slabs.length)
         self._launch("conv_grad_weight", band.map, blocks * splits, arguments, *sizes)
         self.builder.total(copies, result)
 
@@ -145,8 +148,9 @@ class Dense:
         self, sizes: tuple[int, ...], rows: Split, slabs: Split, strides: tuple[int, ...]
     ) -> Layout:
         builder, taps = self.builder, self.builder.problem.geometry.taps
-        packed = builder.scratch("packed weight", (sizes[0], taps, *rows, *slabs), self.operand)
-        shape = (*sizes, taps, rows.count, slabs.count, rows.size, slabs.size, *strides)
+        tiles = (rows.count, slabs.count, rows.size, slabs.size)
+        packed = builder.scratch("packed weight", (sizes[0], taps, *tiles), self.operand)
+        shape = (*sizes, taps, *tiles, slabs.length, *strides)
         arguments = (shape, pointer(builder.arrays["weight"]), pointer(packed))
         blocks = ceil_div(packed.size, THREADS)
         builder.launch("pack_weight", blocks, arguments, Operand=self.operand)
@@ -185,6 +189,11 @@ class Dense:
         shared_bytes = height * line_bytes + WARPS * warp_bytes
         types |= {"Stored": builder.stored, "Operand": self.operand}
         builder.launch(name, blocks, arguments, constants, shared_bytes, **types)
+
+
+def _depth(rows: Split, item_bytes: int) -> int:
+    """The most channels in a step: the next step's factors wait in registers, beside the sums."""
+    return 32 if rows.size * item_bytes <= 128 or item_bytes == 2 else 16
 
 
 def _pixels(mapping: Map) -> Cover:

@@ -29,7 +29,7 @@ class GuideStage:
         self.map = Map.of(self.geometry, problem.batch)
 
         guide = builder.view("guide")
-        self.smoothing, centres = self._smoothing(), self._centres(guide)
+        self.smoothing, centres = self._smoothing(), self.centres(guide)
         if self.smoothing:
             batch = builder.arrays["guide"].shape[0]
             centres = self._per_output("centres", batch, problem.guide_channels).view(builder.rank)
@@ -38,7 +38,7 @@ class GuideStage:
         spatial = "spatial_sigma" in builder.arrays or "spatial_sigma" in self.numbers
         flags = (self.gaussian, spatial, options.asymmetric, options.normalize, keep_absent)
         self.guide = affinity.Guide(
-            self._neighbours(guide),
+            self.neighbours(guide),
             centres,
             builder.view("mask"),
             tuple([field for name in affinity.PARAMETERS for field in self._parameter(name)]),
@@ -62,7 +62,7 @@ class GuideStage:
     def begin_backward(self, grad_guide: View) -> View:
         """Where the centres' gradient is to be gathered."""
         if not self.smoothing or not (grad_guide.array or "grad_smoothing" in self.builder.arrays):
-            return self._centres(grad_guide)
+            return self.centres(grad_guide)
         problem = self.builder.problem
         array = self._per_output("grad_centres", problem.batch, problem.guide_channels)
         self.builder.zero(array)
@@ -102,7 +102,7 @@ class GuideStage:
             else:
                 builder.total(table, result)
         if grad_guide.array:
-            grad_neighbours = self._neighbours(grad_guide).cropped(band.inputs)
+            grad_neighbours = self.neighbours(grad_guide).cropped(band.inputs)
             adjoint = band._replace(map=band.map.adjoint())
             self._launch("adapt_grad_neighbours", adjoint, slope.stack(), grad_neighbours.image())
 
@@ -131,14 +131,14 @@ class GuideStage:
     def _per_output(self, name: str, batch: int, channels: int) -> Layout:
         return self.builder.scratch(name, (batch, channels, *self.geometry.output))
 
-    def _neighbours(self, guide: View) -> View:
+    def neighbours(self, guide: View) -> View:
         """By input position: a transposed tap that reads input `i` sees `i * up + pad - m * d`."""
         if not self.geometry.transposed:
             return guide
         shifts = tuple([axis.pad - axis.middle * axis.dilation for axis in self.map.axes])
-        return guide.sampled(self.map.up, shifts)
+        return guide.sampled(self.map.up, shifts).cropped(whole(self.map).inputs)
 
-    def _centres(self, guide: View) -> View:
+    def centres(self, guide: View) -> View:
         axes = self.geometry.centres((1,) * self.builder.rank).lifted().axes
         return guide.sampled(tuple([a.stride for a in axes]), tuple([-a.pad for a in axes]))
 

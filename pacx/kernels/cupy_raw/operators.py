@@ -6,6 +6,7 @@ from functools import lru_cache
 from math import prod
 
 from pacx.kernels.contract import Buffers
+from pacx.kernels.cupy_raw import narrow
 from pacx.kernels.cupy_raw.arguments import ABSENT, Layout, View
 from pacx.kernels.cupy_raw.bands import Band, Map, bands, whole
 from pacx.kernels.cupy_raw.builder import Builder
@@ -68,6 +69,11 @@ def _backward(builder: Builder) -> None:
     if "bias" in wanted:
         Dense(builder).grad_bias(grad_y, builder.arrays["grad_bias"])
     if wanted <= {"bias"}:
+        return
+    if narrow.applies(builder):
+        grad_guide = _Gradient(builder, "guide", from_zero=True)
+        narrow.backward(builder, GuideStage(builder), grad_guide.view)
+        grad_guide.finish()
         return
     if problem.options.affinity is not None:
         _backward_from_guide(builder, through_guide=not wanted.isdisjoint(("guide", *PARAMETERS)))

@@ -8,7 +8,8 @@ from importlib import resources
 
 from pacx.kernels.cupy_raw.plan import Kernel
 
-OPTIONS = ("--std=c++17",)
+# Warning 128 is about code that a constant makes unreachable, which is what constants are for.
+OPTIONS = ("--std=c++17", "--diag-suppress=128")
 C_TYPES = {
     "float16": "Half",
     "bfloat16": "BFloat16",

@@ -44,55 +44,91 @@ class Tiling(NamedTuple):
 
 
 def choose(mapping: Map, channels: int, dtype: str, masked: bool) -> Tiling:
-    item = ITEM_BYTES[dtype]
-    # Rows a dilation apart read the same sources. Along x, adjacent loads matter more.
-    spacing = tuple(
-        axis.dilation if a < 2 and axis.stride == axis.up == 1 and axis.window > 1 else axis.up
-        for a, axis in enumerate(mapping.axes)
-    )
-
-    def spans(tile: Triple, chunk: Triple) -> list[Span]:
-        return list(map(_span, mapping.axes, spacing, tile, chunk))
-
-    def cells(tile: Triple, chunk: Triple) -> int:
-        return prod(span.cells for span in spans(tile, chunk))
-
-    z, y, x = THREAD_GRIDS[mapping.rank]
-    chunk = taps = tuple(map(phase_taps, mapping.axes))
+    """For a kernel that keeps its taps in registers, and streams channels past them."""
+    item, taps = ITEM_BYTES[dtype], tuple(map(phase_taps, mapping.axes))
     rows = 1 if mapping.rank == 1 else 4
     while rows > 1 and (
-        rows * prod(taps) * item > ROWS_TAP_BYTES or cells((z, y * rows, x), taps) > MAX_CELLS
+        rows * prod(taps) * item > ROWS_TAP_BYTES or _Patch(mapping, rows, taps).cells > MAX_CELLS
     ):
         rows //= 2
-    tile = (z, y * rows, x)
+    patch = _Patch(mapping, rows, taps)
+    while prod(patch.chunk) * item > TAP_BYTES:
+        patch = patch.shrunk(next(a for a in range(3) if patch.chunk[a] > 1))
+    patch = patch.within(MAX_CELLS)
 
-    while prod(chunk) * item > TAP_BYTES:
-        chunk = _shrunk(chunk, taps, next(a for a in range(3) if chunk[a] > 1))
-    while cells(tile, chunk) > MAX_CELLS:
-        cost = [s.cells / t for s, t in zip(spans(tile, chunk), tile, strict=True)]
-        chunk = _shrunk(chunk, taps, cost.index(max(cost)))
-
-    patch, pitch, position_cells, tap_cells = zip(*spans(tile, chunk), strict=True)
-    plane_bytes = (prod(patch) + (1 if chunk == taps else 2) * rows * THREADS) * item
-    mask_bytes = masked * prod(patch) * item
+    plane_bytes = (patch.cells + (1 if patch.chunk == taps else 2) * rows * THREADS) * item
+    mask_bytes = masked * patch.cells * item
     most = min(max((SHARED_BYTES - mask_bytes) // plane_bytes, 1), MAX_PLANES)
     planes = ceil_div(channels, ceil_div(channels, most))
-    constants = {
-        **mapping.constants(),
-        "TILE": tile,
-        "ROWS": rows,
-        "SPACING": spacing,
-        "CHUNK": chunk,
-        "CHUNKS": tuple(map(ceil_div, taps, chunk)),
-        "PATCH": patch,
-        "PITCH": pitch,
-        "POSITION_CELLS": position_cells,
-        "TAP_CELLS": tap_cells,
-        "PLANES": planes,
-        "MASKED": masked,
-    }
-    shared_bytes = planes * plane_bytes + mask_bytes
-    return Tiling(constants, mapping.cover(spacing, tile), shared_bytes, chunk == taps, planes)
+    return patch.tiling(planes, planes * plane_bytes + mask_bytes, masked)
+
+
+def all_at_once(mapping: Map, planes: int, dtype: str, masked: bool) -> Tiling:
+    """For a kernel that keeps all its planes in shared memory, and streams taps past them."""
+    cell_bytes = planes * ITEM_BYTES[dtype]
+    patch = _Patch(mapping, 1, tuple(map(phase_taps, mapping.axes)))
+    patch = patch.within(SHARED_BYTES // cell_bytes)
+    return patch.tiling(planes, patch.cells * cell_bytes, masked)
+
+
+class _Patch(NamedTuple):
+    map: Map
+    rows: int
+    chunk: Triple
+
+    @property
+    def tile(self) -> Triple:
+        z, y, x = THREAD_GRIDS[self.map.rank]
+        return (z, y * self.rows, x)
+
+    @property
+    def spacing(self) -> Triple:
+        """Rows a dilation apart read the same sources. Along x, adjacent loads matter more."""
+        return tuple(
+            axis.dilation if a < 2 and axis.stride == axis.up == 1 and axis.window > 1 else axis.up
+            for a, axis in enumerate(self.map.axes)
+        )
+
+    @property
+    def spans(self) -> list[Span]:
+        return list(map(_span, self.map.axes, self.spacing, self.tile, self.chunk))
+
+    @property
+    def cells(self) -> int:
+        return prod(span.cells for span in self.spans)
+
+    def shrunk(self, axis: int) -> _Patch:
+        """With the next smaller chunk that cuts the axis's taps into nearly equal pieces."""
+        taps = phase_taps(self.map.axes[axis])
+        size = ceil_div(taps, ceil_div(taps, self.chunk[axis] - 1))
+        return self._replace(chunk=(*self.chunk[:axis], size, *self.chunk[axis + 1 :]))
+
+    def within(self, most_cells: int) -> _Patch:
+        patch = self
+        while patch.cells > most_cells:
+            growth = [span.cells / n for span, n in zip(patch.spans, patch.tile, strict=True)]
+            patch = patch.shrunk(growth.index(max(growth)))
+        return patch
+
+    def tiling(self, planes: int, shared_bytes: int, masked: bool) -> Tiling:
+        cells, pitch, position_cells, tap_cells = zip(*self.spans, strict=True)
+        chunks = tuple(map(ceil_div, map(phase_taps, self.map.axes), self.chunk))
+        constants = {
+            **self.map.constants(),
+            "TILE": self.tile,
+            "ROWS": self.rows,
+            "SPACING": self.spacing,
+            "CHUNK": self.chunk,
+            "CHUNKS": chunks,
+            "PATCH": cells,
+            "PITCH": pitch,
+            "POSITION_CELLS": position_cells,
+            "TAP_CELLS": tap_cells,
+            "PLANES": planes,
+            "MASKED": masked,
+        }
+        cover = self.map.cover(self.spacing, self.tile)
+        return Tiling(constants, cover, shared_bytes, prod(chunks) == 1, planes)
 
 
 def _span(axis: Axis, spacing: int, tile: int, chunk: int) -> Span:
@@ -101,9 +137,3 @@ def _span(axis: Axis, spacing: int, tile: int, chunk: int) -> Span:
     pitch = gcd(by_position, by_tap) or 1
     cells = ((tile - 1) * by_position + (chunk - 1) * by_tap) // pitch + 1
     return Span(cells, pitch, by_position // pitch, by_tap // pitch)
-
-
-def _shrunk(chunk: Triple, taps: Triple, axis: int) -> Triple:
-    """The next smaller chunk that cuts the axis's taps into nearly equal pieces."""
-    size = ceil_div(taps[axis], ceil_div(taps[axis], chunk[axis] - 1))
-    return (*chunk[:axis], size, *chunk[axis + 1 :])

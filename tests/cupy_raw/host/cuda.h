@@ -14,6 +14,8 @@
 #define exp2 __builtin_exp2
 #define log2f __builtin_log2f
 #define log2 __builtin_log2
+#define fmaf __builtin_fmaf
+#define fma __builtin_fma
 #define fminf __builtin_fminf
 #define fmin __builtin_fmin
 
@@ -25,6 +27,10 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int lane_mask) {
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+
+inline unsigned load_16_bits(const void* address) {
+  return *static_cast<const unsigned short*>(address);
+}
 
 // hardware.cuh defines the three formats after this file, so these wait for them as templates.
 template <class T, class Wanted> struct Only;

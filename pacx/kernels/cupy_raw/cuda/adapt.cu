@@ -9,10 +9,13 @@ KERNEL adapt(Extent extent, Field heads, Guide guide, Stack<Real> kernel, Image<
   Affinities affinities(tile, guide, k);
   affinities.survey();
   affinities.store_divisors(divisors);
+  Real gain[MAX_ROWS];
+  EACH_ROW(row) gain[row] = affinities.gain(row);
   EACH_CHUNK(chunk) {
     affinities.compute(chunk);
-    tile.for_each_tap(chunk, [&](const Tap& tap) {
-      if (tap.inside) kernel(tile.item, tile.head, tap.index, tap.position) = k[tap.slot];
+    if (NORMALIZE || MASKED) tile.for_each_tap(chunk, [&](const Tap& tap) {
+      k[tap.slot] = affinities.counts(tap) ? k[tap.slot] * gain[tap.row] : 0;
     });
+    tile.store(chunk, k, kernel);
   }
 }

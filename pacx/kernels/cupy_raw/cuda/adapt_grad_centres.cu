@@ -21,7 +21,7 @@ KERNEL adapt_grad_centres(Extent extent, Field heads, Guide guide, Stack<const R
   Real s[MAX_SLOTS];
   Affinities affinities(tile, guide, s);
   const auto at = [&](const Stack<const Real>& stack, const Tap& tap) {
-    return affinities.counts(tap) ? stack(n, head, tap.index, tap.position) : 0;
+    return stack(n, head, tap.index, tap.output);
   };
 
   Real mean[MAX_ROWS], gain[MAX_ROWS];
@@ -34,7 +34,8 @@ KERNEL adapt_grad_centres(Extent extent, Field heads, Guide guide, Stack<const R
   if (NORMALIZE) EACH_CHUNK(chunk) {
     affinities.stage_mask(chunk);
     tile.for_each_tap(chunk, [&](const Tap& tap) {
-      mean[tap.row] += at(kernel, tap) * at(grad_kernel, tap);
+      const Real term = at(kernel, tap) * at(grad_kernel, tap);
+      mean[tap.row] += affinities.counts(tap) ? term : 0;
     });
   }
 
@@ -43,11 +44,14 @@ KERNEL adapt_grad_centres(Extent extent, Field heads, Guide guide, Stack<const R
   EACH_CHUNK(chunk) {
     if (GAUSSIAN) affinities.stage_mask(chunk);
     else affinities.measure(chunk);
+    bool used[MAX_ROWS] = {};  // a centre that no tap uses may be NaN, and must not spread
     tile.for_each_tap(chunk, [&](const Tap& tap) {
       const bool counts = affinities.counts(tap);
+      used[tap.row] |= counts;
       const Real grad = at(grad_kernel, tap) - mean[tap.row];
       if (GAUSSIAN) {
-        s[tap.slot] = counts ? grad * at(kernel, tap) * Real(-0.5) : 0;
+        const Real grad_distance = grad * at(kernel, tap) * Real(-0.5);
+        s[tap.slot] = counts ? grad_distance : 0;
         if (SPATIAL) UNROLL for (int a = 0; a < 3; ++a)
           spread[a] += s[tap.slot] * tap_offset(tap.index, a) * tap_offset(tap.index, a);
       } else {
@@ -58,32 +62,30 @@ KERNEL adapt_grad_centres(Extent extent, Field heads, Guide guide, Stack<const R
         if (counts) grad_alpha += grad_affinity, grad_exponent += grad_log * log;
       }
     });
-    if (slope.data) tile.for_each_tap(chunk, [&](const Tap& tap) {
-      if (tap.inside) slope(n, head, tap.index, tap.position) = s[tap.slot];
-    });
+    if (slope.data) tile.store(chunk, s, slope);
 
     if (!grad_centres.data && !grads.sigma.data) continue;
     affinities.for_each_channel(chunk, [&](Index channel, const Real* plane, const Real* centre) {
-      Real pull[MAX_ROWS] = {}, stretch = 0;
+      Real pull[MAX_ROWS] = {}, stretch[MAX_ROWS] = {}, total_stretch = 0;
       tile.for_each_tap(chunk, [&](const Tap& tap) {
-        // Only a mask or the picture's edge can hide a NaN that must not spread.
-        const Real e = affinities.counts(tap) ? difference(plane[tap.cell], centre[tap.row]) : 0;
+        const Real e = difference(plane[tap.cell], centre[tap.row]);
         const Real term = s[tap.slot] * e;
         pull[tap.row] += term;
-        stretch += term * e;
+        stretch[tap.row] += term * e;
       });
       const Real scale = guide.inverse_sigma(channel);
-      EACH_ROW(row) {
+      EACH_ROW(row) if (used[row]) {
         const Point q = tile.position(row);
-        if (grad_centres.data && tile.inside(row) && grad_centres.holds(q))
+        if (grad_centres.data && grad_centres.holds(q))
           grad_centres(n, channel, q) -= 2 * pull[row] * scale * scale;
+        total_stretch += stretch[row];
       }
-      grads.sigma.put(tile.number, channel, -2 * stretch * scale * scale * scale, chunk > 0);
+      grads.sigma.put(tile.number, channel, -2 * total_stretch * scale * scale * scale, chunk > 0);
     });
   }
 
   if (SPATIAL) UNROLL for (int a = 0; a < 3; ++a) {
-    const Real scale = affinities.inverse_spatial_sigma(a);
+    const Real scale = guide.inverse_spatial_sigma(a);
     const Real grad = WINDOW[a] > 1 ? -2 * spread[a] * scale * scale * scale : 0;
     grads.spatial_sigma.put(tile.number, head * 3 + a, grad);
   }

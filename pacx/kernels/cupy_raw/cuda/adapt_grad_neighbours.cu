@@ -19,8 +19,11 @@ KERNEL adapt_grad_neighbours(Extent extent, Field heads, Guide guide, Stack<cons
 
   Real s[MAX_SLOTS];
   EACH_CHUNK(chunk) {
+    bool used[MAX_ROWS] = {};  // an input that no tap reads may be NaN, and must not spread
     tile.for_each_tap(chunk, [&](const Tap& tap) {
-      s[tap.slot] = tap.present ? slope(n, tile.head, tap.index, tap.source) : 0;
+      const Real value = slope(n, tile.head, tap.index, tap.output);
+      s[tap.slot] = tap.present ? value : 0;
+      used[tap.row] |= tap.present;
     });
     ROLLED for (Index done = 0; done < Index(guide.channels); done += PLANES) {
       const Index first = tile.head * Index(guide.channels) + done;
@@ -30,12 +33,12 @@ KERNEL adapt_grad_neighbours(Extent extent, Field heads, Guide guide, Stack<cons
       ROLLED for (int p = 0; p < count; ++p) {
         Real neighbour[MAX_ROWS], pull[MAX_ROWS] = {};
         EACH_ROW(row) neighbour[row] = tile.own(p, row);
+        const Real* centres = tile.view(tile.plane(p));
         tile.for_each_tap(chunk, [&](const Tap& tap) {
-          const Real e = difference(neighbour[tap.row], tile.plane(p)[tap.cell]);
-          if (tap.present) pull[tap.row] += s[tap.slot] * e;
+          pull[tap.row] += s[tap.slot] * difference(neighbour[tap.row], centres[tap.cell]);
         });
         const Real scale = guide.inverse_sigma(first + p);
-        EACH_ROW(row) if (counts[row])
+        EACH_ROW(row) if (counts[row] && used[row])
           grad_neighbours(n, first + p, tile.position(row)) += 2 * pull[row] * scale * scale;
       }
     }

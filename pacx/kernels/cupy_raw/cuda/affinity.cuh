@@ -15,6 +15,9 @@ struct Guide {
   Field channels;  // of one head
 
   DEVICE Real inverse_sigma(Index channel) const { return GAUSSIAN ? 1 / sigma[channel] : 1; }
+  DEVICE Real inverse_spatial_sigma(int axis) const {
+    return SPATIAL && WINDOW[axis] > 1 ? 1 / spatial_sigma[axis] : 0;
+  }
 };
 
 #define SOFTMAX (GAUSSIAN && NORMALIZE)
@@ -29,6 +32,18 @@ DEVICE Real gaussian(Real distance) { return power_of_two(distance * Real(-0.721
 
 DEVICE int tap_offset(Point tap, int axis) {
   return (tap[axis] - WINDOW[axis] / 2) * DILATION[axis];
+}
+
+DEVICE Real spatial_distance(Point tap, const Real (&scale)[3]) {
+  Real sum = 0;
+  UNROLL for (int a = 0; a < 3; ++a)
+    if (SPATIAL && WINDOW[a] > 1) sum = add_square(sum, tap_offset(tap, a) * scale[a]);
+  return sum;
+}
+
+// A softmax must be able to subtract a distance from itself. NaN stays NaN.
+DEVICE Real bounded(Real distance) {
+  return SOFTMAX && distance > largest_finite(Real()) ? largest_finite(Real()) : distance;
 }
 
 struct Affinities {
@@ -46,63 +61,62 @@ struct Affinities {
       tile.mask_plane()[cell] = guide.mask.holds(source) ? guide.mask(tile.item, 0, source) : 0;
     });
   }
-  DEVICE Real mask(const Tap& tap) const { return MASKED ? tile.mask_plane()[tap.cell] : 1; }
+  DEVICE Real mask(const Tap& tap) const {
+    return MASKED ? tile.view(tile.mask_plane())[tap.cell] : 1;
+  }
   DEVICE bool counts(const Tap& tap) const {
-    return KEEP_ABSENT ? tap.inside : tap.present & (mask(tap) != 0);
+    return KEEP_ABSENT ? tile.inside(tap.row) : tap.present & (mask(tap) != 0);
   }
 
-  // Calls f(channel, plane, centres) for each guide channel of the head.
+  // Calls f(channel, plane, centres) for each guide channel of the head. A neighbour that does
+  // not count is zero, whatever the guide holds there.
   template <class F> DEVICE void for_each_channel(int chunk, F f) const {
     ROLLED for (Index done = 0; done < Index(guide.channels); done += PLANES) {
       const Index first = tile.head * Index(guide.channels) + done;
       const int count = at_most(PLANES, guide.channels - done);
       tile.stage_own(guide.centres, first, count);
-      tile.stage(chunk, guide.neighbours, first, count);
+      tile.stage(chunk, guide.neighbours, first, count, MASKED ? &guide.mask : nullptr);
       ROLLED for (int p = 0; p < count; ++p) {
         Real centre[MAX_ROWS];
         EACH_ROW(row) centre[row] = tile.own(p, row);
-        f(first + p, tile.plane(p), centre);
+        f(first + p, tile.view(tile.plane(p)), centre);
       }
     }
   }
 
-  DEVICE Real inverse_spatial_sigma(int axis) const {
-    return SPATIAL && WINDOW[axis] > 1 ? 1 / guide.spatial_sigma[axis] : 0;
-  }
-
-  // k = D
+  // k = D, which for a Gaussian is infinite where the tap does not count.
   DEVICE void measure(int chunk) {
     Real scale[3];
-    UNROLL for (int a = 0; a < 3; ++a) scale[a] = inverse_spatial_sigma(a);
+    UNROLL for (int a = 0; a < 3; ++a) scale[a] = guide.inverse_spatial_sigma(a);
     UNROLL for (int slot = 0; slot < CHUNK.volume() * ROWS; ++slot) k[slot] = 0;
     if (SPATIAL) tile.for_each_tap(chunk, [&](const Tap& tap) {
-      UNROLL for (int a = 0; a < 3; ++a) {
-        const Real reach = tap_offset(tap.index, a) * scale[a];
-        k[tap.slot] += reach * reach;
-      }
+      k[tap.slot] = spatial_distance(tap.index, scale);
     });
     for_each_channel(chunk, [&](Index channel, const Real* plane, const Real* centre) {
       const Real scale = guide.inverse_sigma(channel);
       tile.for_each_tap(chunk, [&](const Tap& tap) {
         const Real e = difference(plane[tap.cell], centre[tap.row]) * scale;
-        k[tap.slot] += e * e;
+        k[tap.slot] = add_square(k[tap.slot], e);
       });
     });
     stage_mask(chunk);
+    if (GAUSSIAN) tile.for_each_tap(chunk, [&](const Tap& tap) {
+      k[tap.slot] = counts(tap) ? bounded(k[tap.slot]) : Real(__uint_as_float(0x7f800000));
+    });
   }
 
   // k = A * M, from k = D. A softmax is shifted by its least distance, and so never underflows.
   DEVICE void weigh(int chunk) {
     const Real alpha = GAUSSIAN ? 0 : guide.alpha[tile.head];
     const Real half_exponent = GAUSSIAN ? 0 : guide.exponent[tile.head] / 2;
-    const Real largest = largest_finite(Real());
     tile.for_each_tap(chunk, [&](const Tap& tap) {
-      Real distance = k[tap.slot];
-      if (SOFTMAX) distance = (distance > largest ? largest : distance) - least[tap.row];
-      const Real affinity =
-          GAUSSIAN ? gaussian(distance)
-                   : alpha + power_of_two(half_exponent * binary_log(distance + DISTANCE_FLOOR));
-      k[tap.slot] = counts(tap) ? affinity * mask(tap) : 0;
+      Real& value = k[tap.slot];
+      if (GAUSSIAN) {
+        value = gaussian(NORMALIZE ? value - least[tap.row] : value) * mask(tap);
+      } else {
+        const Real power = power_of_two(half_exponent * binary_log(value + DISTANCE_FLOOR));
+        value = counts(tap) ? (alpha + power) * mask(tap) : 0;
+      }
     });
   }
 
@@ -116,14 +130,14 @@ struct Affinities {
         Real before[MAX_ROWS];
         EACH_ROW(row) before[row] = least[row];
         tile.for_each_tap(chunk, [&](const Tap& tap) {
-          if (counts(tap)) least[tap.row] = smaller(least[tap.row], k[tap.slot]);
+          least[tap.row] = smaller(least[tap.row], k[tap.slot]);
         });
         if (!ONE_CHUNK) EACH_ROW(row) total[row] *= gaussian(before[row] - least[row]);
       }
       weigh(chunk);
-      tile.for_each_tap(chunk, [&](const Tap& tap) {
+      if (NORMALIZE || MASKED) tile.for_each_tap(chunk, [&](const Tap& tap) {
         total[tap.row] += NORMALIZE ? k[tap.slot] : mask(tap);
-        present[tap.row] += tap.present;
+        if (!NORMALIZE) present[tap.row] += tap.present;
       });
     }
     EACH_ROW(row) {
@@ -132,18 +146,12 @@ struct Affinities {
     }
   }
 
-  DEVICE Real gain(int row) const { return divisor[row] != 0 ? 1 / divisor[row] : 0; }
-
-  // k = K, after survey().
+  // k = A * M, after survey().
   DEVICE void compute(int chunk) {
     if (!ONE_CHUNK) measure(chunk), weigh(chunk);
-    if (!NORMALIZE && !MASKED) return;
-    Real scale[MAX_ROWS];
-    EACH_ROW(row) scale[row] = gain(row);
-    tile.for_each_tap(chunk, [&](const Tap& tap) {
-      k[tap.slot] = counts(tap) ? k[tap.slot] * scale[tap.row] : 0;
-    });
   }
+
+  DEVICE Real gain(int row) const { return divisor[row] != 0 ? 1 / divisor[row] : 0; }
 
   DEVICE void store_divisors(const Image<Real>& divisors) const {
     EACH_ROW(row) if (divisors.data && tile.inside(row))

@@ -56,6 +56,28 @@ template <class T> struct Image {
   DEVICE T& operator()(Index n, Index c, Point p) const { return data[offset(n, c, p)]; }
 };
 
+// Consecutive channels of one pixel, in registers. A warp's loads of each are adjacent, and all
+// are in flight before the first is used.
+template <class T, int MAX_LENGTH> struct Strip {
+  Loaded<T> values[MAX_LENGTH];
+
+  // The first `count` of `length` values are loaded, and the rest are zero.
+  DEVICE void fetch(const Image<const T>& image, Index n, Index channel, Point p, int count,
+                    int length) {
+    if (count >= length) {
+      const T* cell = &image(n, channel, p);
+      UNROLL for (int c = 0; c < length; ++c, cell += image.channel) values[c].load(cell);
+      return;
+    }
+    UNROLL for (int c = 0; c < length; ++c) values[c] = {};
+    if (count <= 0) return;
+    const T* cell = &image(n, channel, p);
+    UNROLL for (int c = 0; c < length - 1; ++c, cell += image.channel)
+      if (c < count) values[c].load(cell);
+  }
+  DEVICE T operator[](int c) const { return values[c].get(); }
+};
+
 // An affinity's parameter: an array, or one number by value.
 struct Parameter {
   const Real* data;
@@ -91,6 +113,11 @@ DEVICE Point take(Index& number, const Field (&radix)[3]) {
 
 // How many of the `left` things a step of `most` takes.
 DEVICE int at_most(int most, Field left) { return Index(left) < most ? int(left) : most; }
+
+template <class From, class To> DEVICE void convert(From value, To& result) {
+  narrow(widen(value), result);
+}
+template <class T> DEVICE void convert(T value, T& result) { result = value; }
 
 template <class T> DEVICE void write(T& cell, Real value, bool add) {
   narrow(add ? value + widen(cell) : value, cell);

@@ -33,9 +33,10 @@ KERNEL conv(Extent extent, Channels channels, Image<const Stored> x, Image<const
 
   const Index first = group * Index(channels.outputs) + row_tile * HEIGHT;
   const int count = pixel.inside ? at_most(HEIGHT, channels.outputs - row_tile * HEIGHT) : 0;
-  const Index offset = pixel.inside ? y.offset(pixel.item, first, pixel.position) : 0;
-  product.drain([&](int o, Real sum) {
-    if (o < count)
-      narrow(bias ? sum + bias[first + o] : sum, y.data[offset + o * Index(y.channel)]);
+  product.drain([&](int o, const Real* sums) {
+    if (o >= count) return;
+    Stored* cell = &y(pixel.item, first + o, pixel.position);
+    UNROLL for (int i = 0; i < PIECE; ++i, cell += y.channel)
+      if (o + i < count) narrow(bias ? sums[i] + bias[first + o + i] : sums[i], *cell);
   });
 }

@@ -27,12 +27,11 @@ KERNEL conv_grad_input(Extent extent, Channels channels, Field heads, Field segm
     const Index first_output = first / Index(channels.inputs) * Index(channels.outputs);
     const int count = at_most(HEIGHT, segment - row);
     const int readable = visible && grad_kernel.data ? count : 0;
-    const Index x_offset = pixel.inside ? x.offset(n, first, pixel.position) : 0;
 
     Real sums[MAX_HEIGHT];
     UNROLL for (int c = 0; c < HEIGHT; ++c) sums[c] = 0;
     Weights weights;
-    Strip strip;
+    Strip<Stored, MAX_DEPTH> strip;
     Product product;
     product.run(
         slabs * phase.count.volume(),
@@ -41,10 +40,10 @@ KERNEL conv_grad_input(Extent extent, Channels channels, Field heads, Field segm
           const Point u = unflatten(step / slabs, phase.count);
           const Point q = phase.source(extent, pixel.position, u);
           const bool present = pixel.inside && within(q, extent.source);
-          const int outputs = present ? at_most(DEPTH, channels.outputs - slab * DEPTH) : 0;
+          const int outputs = present ? at_most(SLAB, channels.outputs - slab * SLAB) : 0;
           const Index tap = flatten(phase.tap(u), WINDOW);
           weights.fetch(packed, (tile * WINDOW.volume() + tap) * slabs + slab);
-          strip.fetch(grad_y, n, first_output + slab * DEPTH, q, outputs, DEPTH);
+          strip.fetch(grad_y, n, first_output + slab * SLAB, q, outputs, SLAB);
         },
         [&] { weights.commit(), commit_column(strip); },
         [&](Index step) {
@@ -54,9 +53,15 @@ KERNEL conv_grad_input(Extent extent, Channels channels, Field heads, Field segm
           const bool present = pixel.inside && within(q, extent.source);
           const Real k = present ? kernel(n, head, phase.tap(u), q) : 0;
           Real match = 0;
-          product.drain([&](int c, Real z) {
-            if (present) sums[c] += k * z;
-            if (c < readable) match += widen(x.data[x_offset + c * Index(x.channel)]) * z;
+          product.drain([&](int c, const Real* z) {
+            if (!present) return;
+            Strip<Stored, PIECE> inputs;
+            inputs.fetch(x, n, first + c, pixel.position, readable - c, PIECE);
+            UNROLL for (int i = 0; i < PIECE; ++i) {
+              if (c + i < HEIGHT) sums[c + i] += k * z[i];
+              // A row of padding is NaN if grad_y is infinite.
+              if (c + i < count) match += widen(inputs[i]) * z[i];
+            }
           });
           if (present && grad_kernel.data)
             write(grad_kernel(n, head, phase.tap(u), q), match, part > 0);
@@ -64,9 +69,8 @@ KERNEL conv_grad_input(Extent extent, Channels channels, Field heads, Field segm
         });
 
     if (!grad_x.data || !pixel.inside) continue;
-    const Index offset = grad_x.offset(n, first, pixel.position);
-    UNROLL for (int c = 0; c < HEIGHT; ++c)
-      if (c < count)
-        write(grad_x.data[offset + c * Index(grad_x.channel)], visible ? sums[c] : 0, add);
+    Result* cell = &grad_x(n, first, pixel.position);
+    UNROLL for (int c = 0; c < HEIGHT; ++c, cell += grad_x.channel)
+      if (c < count) write(*cell, visible ? sums[c] : 0, add);
   }
 }

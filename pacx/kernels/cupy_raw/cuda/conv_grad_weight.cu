@@ -29,7 +29,7 @@ KERNEL conv_grad_weight(Extent extent, Channels channels, Field column_tiles, Fi
   const int outputs = at_most(HEIGHT, channels.outputs - row);
   const int share = HEIGHT / WARPS, first_row = warp() * share;  // of grad_y, for this warp to load
 
-  Strip grad;
+  Strip<Stored, MAX_HEIGHT / WARPS> grad;
   AdaptedStrip strip;
   Product product;
   product.run(
@@ -44,9 +44,9 @@ KERNEL conv_grad_weight(Extent extent, Channels channels, Field column_tiles, Fi
       },
       [&] {
         UNROLL for (int o = 0; o < share; ++o)
-          narrow(grad[o], row_tile()[(first_row + o) * LINE + lane()]);
-        UNROLL for (int c = 0; c < WARP; ++c)
-          narrow(c < SLAB ? strip[c] : Real(0), column_tile()[c * LINE + lane()]);
+          convert(grad[o], row_tile()[(first_row + o) * LINE + lane()]);
+        // Columns past SLAB hold anything, and so do their sums, which are dropped.
+        UNROLL for (int c = 0; c < SLAB; ++c) convert(strip[c], column_tile()[c * LINE + lane()]);
       },
       [](Index) {});
 
@@ -54,7 +54,8 @@ KERNEL conv_grad_weight(Extent extent, Channels channels, Field column_tiles, Fi
   const int count = busy && lane() < SLAB && input < Index(channels.inputs) ? outputs : 0;
   const Index offset = split * Index(copies.copy) + group * Index(copies.group) +
                        input * Index(copies.input) + flatten(phase.tap(u), WINDOW);
-  product.drain([&](int o, Real sum) {
-    if (o < count) copies.data[offset + (row + o) * Index(copies.output)] = sum;
+  product.drain([&](int o, const Real* sums) {
+    UNROLL for (int i = 0; i < PIECE; ++i)
+      if (o + i < count) copies.data[offset + (row + o + i) * Index(copies.output)] = sums[i];
   });
 }

@@ -44,23 +44,9 @@ struct Weights {
   }
 };
 
-// Consecutive channels of one pixel; a warp's loads of each are adjacent.
-struct Strip {
-  Stored values[MAX_DEPTH];
-
-  // The first `count` of `length` values are loaded, and the rest are zero.
-  DEVICE void fetch(const Image<const Stored>& image, Index n, Index channel, Point p, int count,
-                    int length) {
-    const Index offset = count > 0 ? image.offset(n, channel, p) : 0;
-    UNROLL for (int c = 0; c < length; ++c)
-      values[c] = c < count ? image.data[offset + c * Index(image.channel)] : Stored{};
-  }
-  DEVICE Real operator[](int c) const { return widen(values[c]); }
-};
-
 // K[n,h(c),t,q] * x[n,c,i(q,t)] for SLAB channels of one pixel and tap.
 struct AdaptedStrip {
-  Strip x;
+  Strip<Stored, MAX_DEPTH> x;
   Real k[MAX_DEPTH];  // only the first is used unless MANY_HEADS
 
   DEVICE void fetch(const Extent& extent, const Phase& phase, const Channels& channels,
@@ -78,15 +64,17 @@ struct AdaptedStrip {
     const bool hidden = MASKED && present && mask(n, 0, i) == 0;
     x.fetch(image, n, first, i, hidden ? 0 : count, SLAB);
   }
-  DEVICE Real operator[](int c) const { return k[MANY_HEADS ? c : 0] * x[c]; }
+  DEVICE Real operator[](int c) const { return k[MANY_HEADS ? c : 0] * widen(x[c]); }
 };
 
-// Makes a strip this thread's column of the product.
+// Makes a strip of SLAB channels this thread's column of the product.
 template <class S> DEVICE void commit_column(const S& strip) {
   UNROLL for (int pack = 0; pack < PACKS; ++pack) {
     Pack values;
-    UNROLL for (int i = 0; i < Pack::LENGTH; ++i)
-      narrow(strip[pack * Pack::LENGTH + i], values.part[i]);
+    UNROLL for (int i = 0; i < Pack::LENGTH; ++i) {
+      if (pack * Pack::LENGTH + i < SLAB) convert(strip[pack * Pack::LENGTH + i], values.part[i]);
+      else values.part[i] = Operand{};
+    }
     pack_at(column_tile(), lane(), pack) = values;
   }
 }

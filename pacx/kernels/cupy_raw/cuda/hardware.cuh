@@ -15,6 +15,12 @@ DEVICE char* shared_memory() {
   return bytes;
 }
 
+DEVICE unsigned load_16_bits(const void* address) {
+  unsigned bits;
+  asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(bits) : "l"(__cvta_generic_to_global(address)));
+  return bits;
+}
+
 DEVICE float widen(Half value) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
@@ -85,6 +91,19 @@ DEVICE void store_fragment(float* tile, const SumFragment& c, int pitch) {
 
 #endif  // __CUDACC_RTC__
 
+// A value of an input on its way from memory. A half one gets a whole register: packing two into
+// one would wait for both loads.
+template <class T, int BYTES = sizeof(T)> struct Loaded {
+  T value;
+  DEVICE void load(const T* address) { value = *address; }
+  DEVICE T get() const { return value; }
+};
+template <class T> struct Loaded<T, 2> {
+  unsigned bits;
+  DEVICE void load(const T* address) { bits = load_16_bits(address); }
+  DEVICE T get() const { return {static_cast<unsigned short>(bits)}; }
+};
+
 DEVICE float widen(float value) { return value; }
 DEVICE double widen(double value) { return value; }
 DEVICE float widen(BFloat16 value) { return __uint_as_float(unsigned(value.bits) << 16); }
@@ -105,6 +124,11 @@ DEVICE float power_of_two(float exponent) { return exp2f(exponent); }
 DEVICE double power_of_two(double exponent) { return exp2(exponent); }
 DEVICE float binary_log(float value) { return log2f(value); }
 DEVICE double binary_log(double value) { return log2(value); }
+
+// One rounding, whatever the compiler would choose, so that equal sums get equal bits.
+DEVICE float add_square(float sum, float term) { return fmaf(term, term, sum); }
+DEVICE double add_square(double sum, double term) { return fma(term, term, sum); }
+
 DEVICE float smaller(float a, float b) { return fminf(a, b); }
 DEVICE double smaller(double a, double b) { return fmin(a, b); }
 DEVICE float largest_finite(float) { return 3.402823466e38f; }

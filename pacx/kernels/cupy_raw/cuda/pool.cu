@@ -20,7 +20,8 @@ KERNEL pool(Extent extent, Field heads, Field channels, Guide guide, Stack<const
   const auto fetch_taps = [&](int chunk) {
     if (GUIDED) affinities.compute(chunk);
     else tile.for_each_tap(chunk, [&](const Tap& tap) {
-      k[tap.slot] = !tap.present ? 0 : UNIFORM ? 1 : kernel(n, tile.head, tap.index, tap.output());
+      const Real value = UNIFORM ? 1 : kernel(n, tile.head, tap.index, tap.output);
+      k[tap.slot] = tap.present ? value : 0;
     });
     if (WEIGHTED) tile.for_each_tap(chunk, [&](const Tap& tap) {
       k[tap.slot] *= weight[flatten(tap.index, WINDOW)];
@@ -28,9 +29,14 @@ KERNEL pool(Extent extent, Field heads, Field channels, Guide guide, Stack<const
   };
   if (ONE_CHUNK) fetch_taps(0);
 
+  Real gain[MAX_ROWS];
+  Index offset[MAX_ROWS];
   bool hidden[MAX_ROWS];  // an input under a zero of the mask gets no gradient
-  EACH_ROW(row)
-    hidden[row] = ADJOINT && MASKED && tile.inside(row) && guide.mask(n, 0, tile.position(row)) == 0;
+  EACH_ROW(row) if (tile.inside(row)) {
+    gain[row] = GUIDED ? affinities.gain(row) : 1;
+    offset[row] = result.offset(n, 0, tile.position(row));
+    hidden[row] = ADJOINT && MASKED && guide.mask(n, 0, tile.position(row)) == 0;
+  }
 
   ROLLED for (Index done = 0; done < Index(channels); done += PLANES) {
     const Index first = tile.head * Index(channels) + done;
@@ -41,13 +47,15 @@ KERNEL pool(Extent extent, Field heads, Field channels, Guide guide, Stack<const
       ROLLED for (int p = 0; p < count; ++p) {
         Real sum[MAX_ROWS];
         EACH_ROW(row) sum[row] = chunk > 0 ? tile.sum(p, row) : 0;
+        const Real* sources = tile.view(tile.plane(p));
         tile.for_each_tap(chunk, [&](const Tap& tap) {
-          sum[tap.row] += k[tap.slot] * tile.plane(p)[tap.cell];
+          sum[tap.row] += k[tap.slot] * sources[tap.cell];
         });
         EACH_ROW(row) {
           if (chunk + 1 < CHUNKS.volume()) tile.sum(p, row) = sum[row];
           else if (tile.inside(row))
-            write(result(n, first + p, tile.position(row)), hidden[row] ? 0 : sum[row], add);
+            write(result.data[offset[row] + (first + p) * Index(result.channel)],
+                  hidden[row] ? 0 : sum[row] * gain[row], ADJOINT && add);
         }
       }
     }

@@ -3,7 +3,7 @@
 //     match[n,h,t,q] = sum over the head's channels of grad_y[n,c,q] * x[n,c,i(q,t)]
 //     grad_K = match * w[t]          grad_w[t] = sum(n,h,q) match * K
 //
-// The thread that owns output q writes grad_K at its present taps, and each warp its share of
+// The thread that owns output q writes grad_K at its whole taps, and each warp its share of
 // grad_w at its phase's taps.
 #include "tile.cuh"
 
@@ -25,24 +25,27 @@ KERNEL pool_grad_kernel(Extent extent, Field heads, Field channels, Image<const 
       ROLLED for (int p = 0; p < count; ++p) {
         Real grad[MAX_ROWS];
         EACH_ROW(row) grad[row] = tile.own(p, row);
+        const Real* inputs = tile.view(tile.plane(p));
         tile.for_each_tap(chunk, [&](const Tap& tap) {
-          match[tap.slot] += grad[tap.row] * tile.plane(p)[tap.cell];
+          match[tap.slot] += grad[tap.row] * inputs[tap.cell];
         });
       }
     }
 
-    if (grad_kernel.data) tile.for_each_tap(chunk, [&](const Tap& tap) {
-      const Real w = WEIGHTED ? weight[flatten(tap.index, WINDOW)] : 1;
-      if (tap.present) grad_kernel(n, head, tap.index, tap.position) = match[tap.slot] * w;
-    });
     if (WEIGHTED && grad_weight.data) tile.for_each_offset(chunk, [&](Point offset, Point u) {
       Real sum = 0;
       EACH_ROW(row) {
         const Tap tap = tile.tap(offset, u, row);
         if (tap.present)
-          sum += match[tap.slot] * (UNIFORM ? 1 : kernel(n, head, tap.index, tap.position));
+          sum += match[tap.slot] * (UNIFORM ? 1 : kernel(n, head, tap.index, tap.output));
       }
       grad_weight.put(block_index(), flatten(tile.phase.tap(u), WINDOW), sum);
     });
+    if (!grad_kernel.data) continue;
+    tile.for_each_tap(chunk, [&](const Tap& tap) {
+      const Real w = WEIGHTED ? weight[flatten(tap.index, WINDOW)] : 1;
+      match[tap.slot] = tap.present ? match[tap.slot] * w : 0;
+    });
+    tile.store(chunk, match, grad_kernel);
   }
 }

@@ -102,15 +102,18 @@ struct Product : Sums<Operand> {
     }
   }
 
-  // Calls f(m, sums[m][this thread's column]) for each row. It overwrites the warp's columns.
+  // Calls f(m, values) with PIECE rows at a time of this thread's column, from row m on. It
+  // overwrites the warp's columns.
   template <class F> DEVICE void drain(F f) const {
     Real* cells = reinterpret_cast<Real*>(warp_memory());
-    UNROLL for (int piece = 0; piece * PIECE < HEIGHT; ++piece) {
+    UNROLL for (int m = 0; m < HEIGHT; m += PIECE) {
       __syncwarp();
-      store_piece(piece, cells);
+      store_piece(m / PIECE, cells);
       __syncwarp();
-      UNROLL for (int m = 0; m < PIECE; ++m)
-        if (piece * PIECE + m < HEIGHT) f(piece * PIECE + m, cells[m * PIECE_LINE + lane()]);
+      Real values[PIECE];
+      UNROLL for (int i = 0; i < PIECE; ++i)
+        values[i] = m + i < HEIGHT ? cells[i * PIECE_LINE + lane()] : 0;
+      f(m, values);
     }
   }
 };

@@ -18,12 +18,10 @@ constexpr int MAX_PLANES = 8;
 
 struct Tap {
   int slot, row;  // in the thread's registers
-  int cell;       // in a plane of the patch
-  Point index, position, source;
-  bool inside;   // the position exists
-  bool present;  // and so does the source
-
-  DEVICE Point output() const { return ADJOINT ? source : position; }
+  int cell;       // in the thread's view of a plane
+  Point index;    // in the window
+  Point output;   // where K has this tap; one that exists, so that loads need no condition
+  bool present;
 };
 
 struct Place {
@@ -45,11 +43,13 @@ struct Tile : Place {
   const Extent& extent;
   Phase phase;
   Point local;  // of the thread's first row
+  int first_cell;
 
   DEVICE Tile(const Extent& extent, Field heads)
       : Place(extent, heads), extent(extent), phase(extent, residue) {
     local = unflatten(threadIdx.x, {TILE.z, TILE.y / ROWS, TILE.x});
     local.y *= ROWS;
+    first_cell = flatten(per_axis([&](int a) { return local[a] * POSITION_CELLS[a]; }), PATCH);
   }
 
   DEVICE bool beyond_grid() const { return item >= Index(extent.batch); }
@@ -72,6 +72,8 @@ struct Tile : Place {
     return plane(PLANES) + (ONE_CHUNK ? 1 : 2) * PLANES * ROWS * THREADS;
   }
 
+  DEVICE const Real* view(const Real* plane) const { return plane + first_cell; }
+
   DEVICE Point first_tap(int chunk) const {
     const Point piece = unflatten(ONE_CHUNK ? 0 : chunk, CHUNKS);
     return per_axis([&](int a) { return piece[a] * CHUNK[a]; });
@@ -91,18 +93,39 @@ struct Tile : Place {
 
   DEVICE Tap tap(Point offset, Point u, int row) const {
     const Point cell = per_axis([&](int a) {
-      return (local[a] + (a == 1) * row) * POSITION_CELLS[a] + offset[a] * TAP_CELLS[a];
+      return (a == 1) * row * POSITION_CELLS[a] + offset[a] * TAP_CELLS[a];
     });
     const Point source = phase.source(extent, position(row), u);
-    const bool present = inside(row) & within(source, extent.source);
-    return {flatten(offset, CHUNK) * ROWS + row, row, flatten(cell, PATCH),
-            phase.tap(u), position(row), source, inside(row), present};
+    const Point output = per_axis([&](int a) {
+      if (ADJOINT) return unsigned(source[a]) < unsigned(extent.source[a]) ? source[a] : 0;
+      return position(row)[a] < int(extent.own[a]) ? position(row)[a] : position(0)[a];
+    });
+    return {flatten(offset, CHUNK) * ROWS + row, row, flatten(cell, PATCH), phase.tap(u), output,
+            bool(inside(row) & within(source, extent.source))};
   }
 
   // Rows that read the same cell through different taps share one load, once this is unrolled.
   template <class F> DEVICE void for_each_tap(int chunk, F f) const {
     if (!inside(0)) return;
     for_each_offset(chunk, [&](Point offset, Point u) { EACH_ROW(row) f(tap(offset, u, row)); });
+  }
+
+  // For a kernel with one row and nothing in registers by tap: only a line of taps is unrolled.
+  template <class F> DEVICE void for_each_tap_by_line(int chunk, F f) const {
+    if (!inside(0)) return;
+    const Point first = first_tap(chunk);
+    ROLLED for (int z = 0; z < CHUNK.z && first.z + z < phase.count.z; ++z)
+      ROLLED for (int y = 0; y < CHUNK.y && first.y + y < phase.count.y; ++y)
+        _Pragma("unroll 16") for (int x = 0; x < CHUNK.x; ++x)
+          if (first.x + x < phase.count.x)
+            f(tap({z, y, x}, {first.z + z, first.y + y, first.x + x}, 0));
+  }
+
+  // Writes the taps of each of the thread's outputs, absent ones too.
+  DEVICE void store(int chunk, const Real (&values)[MAX_SLOTS], const Stack<Real>& stack) const {
+    EACH_ROW(row) if (inside(row)) for_each_offset(chunk, [&](Point offset, Point u) {
+      stack(item, head, phase.tap(u), position(row)) = values[tap(offset, u, row).slot];
+    });
   }
 
   // Calls f(cell, source) for this thread's share of the patch, between two barriers.
@@ -116,30 +139,34 @@ struct Tile : Place {
     __syncthreads();  // this one has been written
   }
 
-  // Loads `count` channels into the planes: zero outside the image and under any zero of `mask`.
+  // Loads channels into `length` planes from `first` on, or only `count` of them if that is given:
+  // zero outside the image, and under any zero of `mask`.
+  template <class T>
+  DEVICE void stage_planes(int chunk, int first, int length, const Image<const T>& image,
+                           Index channel, const Image<const Real>* mask = nullptr,
+                           int count = MAX_PLANES) const {
+    fill_patch(chunk, [&](int cell, Point source) {
+      const bool held = image.holds(source) && (!mask || (*mask)(item, 0, source) != 0);
+      Strip<T, MAX_PLANES> strip;
+      strip.fetch(image, item, channel, source, held ? count : 0, length);
+      UNROLL for (int p = 0; p < length; ++p) plane(first + p)[cell] = widen(strip[p]);
+    });
+  }
+
   template <class T>
   DEVICE void stage(int chunk, const Image<const T>& image, Index channel, int count,
                     const Image<const Real>* mask = nullptr) const {
-    fill_patch(chunk, [&](int cell, Point source) {
-      const bool held = image.holds(source) && (!mask || (*mask)(item, 0, source) != 0);
-      const Index offset = held ? image.offset(item, channel, source) : 0;
-      T values[MAX_PLANES];  // all loads are in flight before the first is used
-      UNROLL for (int p = 0; p < PLANES; ++p)
-        values[p] = held && p < count ? image.data[offset + p * Index(image.channel)] : T{};
-      UNROLL for (int p = 0; p < PLANES; ++p) plane(p)[cell] = widen(values[p]);
-    });
+    stage_planes(chunk, 0, PLANES, image, channel, mask, count);
   }
 
   // Loads `count` channels at the thread's own positions into `own`.
   template <class T>
   DEVICE void stage_own(const Image<const T>& image, Index channel, int count) const {
+    Strip<T, MAX_PLANES> strips[MAX_ROWS];
     EACH_ROW(row) {
       const bool held = inside(row) && image.holds(position(row));
-      const Index offset = held ? image.offset(item, channel, position(row)) : 0;
-      T values[MAX_PLANES];
-      UNROLL for (int p = 0; p < PLANES; ++p)
-        values[p] = held && p < count ? image.data[offset + p * Index(image.channel)] : T{};
-      UNROLL for (int p = 0; p < PLANES; ++p) own(p, row) = widen(values[p]);
+      strips[row].fetch(image, item, channel, position(row), held ? count : 0, PLANES);
     }
+    EACH_ROW(row) UNROLL for (int p = 0; p < PLANES; ++p) own(p, row) = widen(strips[row][p]);
   }
 };

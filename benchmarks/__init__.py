@@ -1,0 +1,1 @@
+"""Scripts that measure or count what `pacx bench` does not."""

@@ -1,0 +1,105 @@
+"""Plans and compiles cupy_raw's kernels with no GPU, and with no arrays behind the shapes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from cuda.bindings import nvrtc
+
+from pacx import api
+from pacx.checks.arrays import check_shapes
+from pacx.geometry import Shape
+from pacx.kernels.contract import Buffer
+from pacx.kernels.cupy_raw import operators, source
+from pacx.kernels.cupy_raw.arguments import contiguous_strides
+from pacx.kernels.cupy_raw.plan import Kernel, Plan, Target
+from pacx.problem import Problem
+
+ARCHITECTURES = (75, 80, 89, 90, 100, 120)
+CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")  # CuPy adds these
+
+
+def shaped(*shape: int) -> Any:
+    """An array that has a shape and takes no memory."""
+    return np.broadcast_to(np.float32(0), shape)
+
+
+class Planned(NamedTuple):
+    problem: Problem
+    buffers: dict[str, Buffer]
+    plan: Plan
+
+
+def plan_call(
+    function: Callable[..., Any], arguments: dict[str, Any], dtype: str, target: Target
+) -> tuple[Planned, Planned]:
+    """Forward, and backward to every array, for contiguous arrays with `x` in this dtype."""
+    call = api.bind(function, (), arguments)
+    shapes = {name: array.shape for name, array in call.arrays.items()}
+    problem = check_shapes(call.options, shapes)
+    real = "float64" if dtype == "float64" else "float32"
+
+    def buffer(name: str, shape: Shape) -> Buffer:
+        stored = name in ("x", "y") and "x" in shapes
+        kind = "bool" if name == "output_mask" else dtype if stored else real
+        return Buffer(0, shape, contiguous_strides(shape), kind, None)
+
+    inputs = {name: buffer(name, shape) for name, shape in shapes.items()}
+    forward = {**inputs, "y": buffer("y", problem.result_shape)}
+    if call.options.return_mask and problem.has_divisor:
+        forward["output_mask"] = buffer("output_mask", problem.output_mask_shape)
+    gradients = {name: array for name, array in inputs.items() if name != "mask"}
+    backward = dict(operators.with_gradients({**inputs, "grad_y": forward["y"]}, gradients))
+    return (
+        Planned(problem, forward, operators.plan(problem, forward, target)),
+        Planned(problem, backward, operators.plan(problem, backward, target)),
+    )
+
+
+class Compiled(NamedTuple):
+    ptx: str
+    cubin: bytes
+    registers: int
+    spilled_bytes: int
+    stack_bytes: int  # an array that could not stay in registers shows here
+    static_shared_bytes: int
+    log: str
+
+
+@cache
+def compile_kernel(kernel: Kernel, architecture: int) -> Compiled:
+    """Through NVRTC to machine code, from the text and the options that CuPy would use."""
+    options = [*source.OPTIONS, *CUPY_OPTIONS, f"-arch=sm_{architecture}", "--ptxas-options=-v"]
+    text = source.specialised(kernel).encode()
+    _, program = nvrtc.nvrtcCreateProgram(text, b"kernel.cu", 0, [], [])
+
+    def fetch(what: str) -> bytes:
+        data = b" " * getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1]
+        getattr(nvrtc, f"nvrtcGet{what}")(program, data)
+        return data
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        log = fetch("ProgramLog").decode().rstrip("\0")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise RuntimeError(f"{source.symbol(kernel)} fails on sm_{architecture}:\n{log}")
+        ptx, cubin = fetch("PTX").decode().rstrip("\0"), fetch("CUBIN")
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+    def largest(pattern: str) -> int:
+        return max(map(int, re.findall(pattern, log)))
+
+    return Compiled(
+        ptx,
+        cubin,
+        registers=largest(r"Used (\d+) registers"),
+        spilled_bytes=largest(r"(\d+) bytes spill"),
+        stack_bytes=largest(r"(\d+) bytes stack frame"),
+        static_shared_bytes=sum(map(int, re.findall(r"(\d+) bytes smem", log))),
+        log=log,
+    )

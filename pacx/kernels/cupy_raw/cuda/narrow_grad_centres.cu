@@ -1,0 +1,69 @@
+// The half of narrow.cuh that belongs to an output. The thread that owns output q finds its least
+// distance, its gain and mean = sum(t) K * match, writes those, and adds to its centre's gradient.
+#include "narrow.cuh"
+
+KERNEL narrow_grad_centres(Extent extent, Field heads, Guide guide, Image<const Stored> x,
+                           Image<const Stored> grad_y, Image<Real> summaries,
+                           Image<Real> grad_centres) {
+  const Tile tile(extent, heads);
+  if (tile.beyond_grid()) return;
+  const Index n = tile.item, head = tile.head;
+  const Metric metric(guide, head);
+  Channels centre, grad, e;
+  load_pixel(tile, guide.centres, GUIDE_CHANNELS, centre);
+  load_pixel(tile, grad_y, CHANNELS, grad);
+
+  const int x_planes = GUIDE_CHANNELS, mask_plane = x_planes + CHANNELS;
+  const auto stage = [&](int chunk) {
+    const Image<const Real>* mask = MASKED ? &guide.mask : nullptr;
+    tile.stage_planes(chunk, 0, GUIDE_CHANNELS, guide.neighbours, head * GUIDE_CHANNELS, mask);
+    tile.stage_planes(chunk, x_planes, CHANNELS, x, head * CHANNELS, mask);
+    if (MASKED) tile.stage_planes(chunk, mask_plane, 1, guide.mask, 0);
+  };
+  const auto cell = [&](int p, const Tap& tap) { return tile.view(tile.plane(p))[tap.cell]; };
+  const auto weight = [&](const Tap& tap) { return MASKED ? cell(mask_plane, tap) : tap.present; };
+  const auto distance = [&](const Tap& tap) {
+    EACH_GUIDE_CHANNEL(g) e[g] = cell(g, tap) - centre[g];
+    return metric.distance(tap, e);
+  };
+
+  Real least = NORMALIZE ? largest_finite(Real()) : 0;
+  if (NORMALIZE) EACH_CHUNK(chunk) {
+    stage(chunk);
+    tile.for_each_tap_by_line(chunk, [&](const Tap& tap) {
+      const Real d = distance(tap);
+      least = weight(tap) != 0 ? smaller(least, d) : least;
+    });
+  }
+
+  // Sums of A * M, alone and times match, and each of those times e.
+  Real total = 0, total_match = 0, weights = 0, present = 0;
+  Channels moment = {}, moment_match = {};
+  EACH_CHUNK(chunk) {
+    if (!NORMALIZE || !ONE_CHUNK) stage(chunk);
+    tile.for_each_tap_by_line(chunk, [&](const Tap& tap) {
+      const Real affinity = gaussian(distance(tap) - least) * (MASKED ? weight(tap) : 1);
+      const Real k = weight(tap) != 0 ? affinity : 0;
+      Real match = 0;
+      EACH_CHANNEL(c) match += grad[c] * cell(x_planes + c, tap);
+      total += k, total_match += k * match;
+      if (!NORMALIZE) weights += weight(tap), present += tap.present;
+      EACH_GUIDE_CHANNEL(g) moment[g] += k * e[g], moment_match[g] += k * match * e[g];
+    });
+  }
+
+  if (!tile.inside(0)) return;
+  const Point q = tile.position(0);
+  const Real divisor = NORMALIZE ? total : MASKED ? weights / (present > 0 ? present : 1) : 1;
+  const Real gain = divisor != 0 ? 1 / divisor : 0, mean = NORMALIZE ? total_match * gain : 0;
+  summaries(n, head * SUMMARIES + LEAST, q) = least;
+  summaries(n, head * SUMMARIES + GAIN, q) = gain;
+  summaries(n, head * SUMMARIES + MEAN, q) = mean;
+  if (!grad_centres.data || !grad_centres.holds(q)) return;
+
+  // A centre that no tap uses may be NaN, and must not spread.
+  if (NORMALIZE || MASKED ? divisor != 0 : present > 0) EACH_GUIDE_CHANNEL(g) {
+    const Real pull = (moment_match[g] - (NORMALIZE ? mean * moment[g] : 0)) * gain;
+    grad_centres(n, head * GUIDE_CHANNELS + g, q) += pull * metric.scale[g] * metric.scale[g];
+  }
+}

@@ -1,0 +1,82 @@
+import re
+
+import numpy as np
+import pytest
+
+import pacx
+from pacx import kernels
+from pacx.cli import main
+from pacx.kernels import driver, reference
+
+ONE_ROW = ["check", "--backend", "reference", "--arrays", "numpy", "--dtype", "float32"]
+
+
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(driver, "probe", lambda: driver.Driver(error="there is no NVIDIA driver"))
+    monkeypatch.delitem(kernels.BACKENDS, "cupy_raw_host", raising=False)
+    kernels.load.cache_clear()
+
+
+def rows(output):
+    return [line.split() for line in output.splitlines() if re.search(r" \d+/\d+ ", line)]
+
+
+def test_by_default_it_checks_each_backend_that_can_run_and_explains_the_rest(capsys):
+    assert main(["check", "--dtype", "float32", "--arrays", "numpy", "--arrays", "cupy"]) == 0
+    output = capsys.readouterr().out
+    assert f"pacx {pacx.__version__}" in output
+    assert f"numpy {np.__version__}" in output
+    assert "cupy_raw cannot run here: there is no NVIDIA driver" in output
+    [(*row, error, result)] = rows(output)
+    assert row == ["numba_cpu", "numpy", "cpu", "float32", "11/11"]
+    assert 0 < float(error) <= 5e-5
+    assert result == "ok"
+
+
+def test_each_kind_of_array_gets_the_dtypes_that_it_has(capsys):
+    assert main(["check", "--backend", "reference", "--dtype=float16", "--dtype=bfloat16"]) == 0
+    found = [(row[1], row[3]) for row in rows(capsys.readouterr().out)]
+    assert found == [("numpy", "float16"), ("torch", "float16"), ("torch", "bfloat16")]
+
+
+@pytest.mark.parametrize(
+    ("direction", "name", "reported"), [("forward", "y", "y"), ("backward", "guide", "grad_guide")]
+)
+def test_one_wrong_element_fails_the_command(capsys, monkeypatch, direction, name, reported):
+    right = getattr(reference, direction)
+
+    def wrong(problem, inputs, outputs, context):
+        right(problem, inputs, outputs, context)
+        if problem.in_channels == 33 and outputs[name].dtype == "float32":  # not in the oracle
+            outputs[name].to_numpy().flat[-1] += 0.01
+
+    monkeypatch.setattr(reference, direction, wrong)
+    assert main(ONE_ROW) == 1
+    output = capsys.readouterr().out
+    assert rows(output) == [["reference", "numpy", "cpu", "float32", "10/11", "FAILED"]]
+    assert f"33 to 17 channels: AssertionError: conv: {reported} differs" in output
+
+
+def test_a_backend_that_raises_is_reported_and_the_table_goes_on(capsys, monkeypatch):
+    def broken(*_):
+        raise KeyError("no such kernel")
+
+    monkeypatch.setattr(reference, "forward", broken)
+    assert main([*ONE_ROW, "--dtype", "float64"]) == 1
+    output = capsys.readouterr().out
+    assert [row[-1] for row in rows(output)] == ["FAILED", "FAILED"]
+    assert "no such kernel" in output
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--backend", "numba_cuda"], "'numba_cuda' cannot run here: there is no NVIDIA driver"),
+        (["--arrays", "cupy"], "nothing to check"),
+        (["--arrays", "numpy", "--dtype", "bfloat16"], "nothing to check"),
+    ],
+)
+def test_checking_nothing_is_no_success(capsys, options, message):
+    assert main(["check", *options]) == 1
+    assert message in capsys.readouterr().err

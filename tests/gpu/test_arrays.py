@@ -1,0 +1,75 @@
+"""What goes in and what comes out: kinds, dtypes, strides and awkward sizes."""
+
+import cupy
+import numpy as np
+import pytest
+
+import pacx
+from pacx import kernels
+from pacx.testing import assert_matches_reference
+from tests.gpu.helpers import assert_step_of, framework, layer_inputs, put, train_step
+
+
+def normal(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def test_the_kernels_work_on_the_callers_own_memory(target, monkeypatch):
+    backend, seen = kernels.load(target.backend), {}
+    forward = backend.forward
+
+    def spy(problem, inputs, outputs, context):
+        seen.update({name: buffer.address for name, buffer in {**inputs, **outputs}.items()})
+        forward(problem, inputs, outputs, context)
+
+    monkeypatch.setattr(backend, "forward", spy)
+    arrays = {n: a for n, a in put(target, layer_inputs(0)).items() if n not in ("mask", "grad_y")}
+    y = pacx.conv(**arrays, backend=target.backend)
+    assert type(y) is type(arrays["x"])
+    assert seen == {name: target.adapter.view(a).address for name, a in (arrays | {"y": y}).items()}
+
+
+def test_sliced_arrays(target):
+    host = layer_inputs(0)
+    wide = put(target, {name: np.repeat(array, 2, axis=-1) for name, array in host.items()})
+    arrays = {
+        name: a[(slice(None),) * (a.ndim - 1) + (slice(None, None, 2),)] for name, a in wide.items()
+    }
+    assert_step_of(0, target.get(train_step(target.backend, **arrays)))
+
+
+def test_reversed_and_broadcast_cupy_arrays(on_cupy):
+    arrays = put(on_cupy, layer_inputs(0))
+    x, weight = arrays["x"][::-1, :, ::-1], arrays["weight"][..., ::-1]
+    guide = cupy.broadcast_to(arrays["guide"][:, 1:2], (2, 3, 8, 8))
+    assert_matches_reference(pacx.conv, x, guide, weight, padding=1, backend=on_cupy.backend)
+
+
+def test_float16_x_with_an_integer_guide_and_a_float16_parameter(target):
+    guide = np.random.default_rng(0).integers(0, 256, (1, 3, 8, 8), np.uint8)
+    affinity = pacx.Gaussian(np.array(90, np.float16))
+    x = normal(1, 2, 8, 8).astype(np.float16)
+    target.compare(pacx.pool, x, guide, 3, affinity=affinity, return_mask=True)
+
+
+@pytest.mark.parametrize(
+    ("batch", "space"), [(65_536, (2, 3)), (1, (70_000, 2)), (0, (8, 8))], ids=str
+)
+def test_sizes_at_the_limits_of_a_grid(target, batch, space):
+    x, guide = normal(batch, 1, *space), normal(batch, 1, *space)[..., ::-1]
+    target.compare(pacx.conv, x, guide, normal(2, 1, 3, 1), normal(2), padding="same")
+
+
+def test_a_refused_call_leaves_the_device_working(target):
+    arrays = put(target, layer_inputs(0))
+    with pytest.raises(ValueError, match="guide has shape"):
+        train_step(target.backend, **arrays | {"x": target.put(normal(2, 2, 9, 9))})
+    with pytest.raises(TypeError, match="x has dtype int64"):
+        train_step(target.backend, **arrays | {"x": target.put(np.ones((2, 2, 8, 8), np.int64))})
+    with pytest.raises(
+        TypeError, match=f"(?i)guide is a NumPy array, expected a {framework(target)}"
+    ):
+        train_step(target.backend, **arrays | {"guide": normal(1, 3, 8, 8)})
+    with pytest.raises(ValueError, match="takes cpu arrays, but these are on cuda:0"):
+        train_step("reference", **arrays)
+    assert_step_of(0, target.get(train_step(target.backend, **arrays)))

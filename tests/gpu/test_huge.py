@@ -1,0 +1,56 @@
+"""More than 2^31 elements in one array. It takes up to 40 GB of the GPU's memory.
+
+The indices are the kernels' matter, so one framework is enough.
+"""
+
+import cupy
+import numpy as np
+import pytest
+
+import pacx
+from pacx.testing import relative_error
+
+SIDE, COUNT = 2048, 513  # the last of COUNT pictures starts at element 2^31
+
+
+@pytest.fixture(autouse=True)
+def free_memory():
+    yield
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+def normal(seed, *shape):
+    return cupy.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32))
+
+
+@pytest.mark.parametrize("function", [pacx.conv, pacx.pool], ids=lambda f: f.__name__)
+def test_the_last_channel_equals_a_small_run(on_cupy, function):
+    guide, last = normal(0, 1, 2, SIDE, SIDE), normal(1, 1, 1, SIDE, SIDE)
+    weight = normal(2, COUNT, 1, 3, 3)
+
+    def step(channels):
+        """Only the last channel of x is not zero, so the sums over channels equal its own."""
+        x = cupy.full((1, channels, SIDE, SIDE), 0, np.float32)
+        x[:, -1:] = last
+        dense = {"weight": weight[-channels:], "groups": channels}
+        options = dense if function is pacx.conv else {"kernel_size": 3, "weight": weight[0, 0]}
+        y, pullback = pacx.vjp(function, x, guide, padding=1, backend=on_cupy.backend, **options)
+        found = pullback(y)
+        grad_weight = found["weight"][-1] if function is pacx.conv else found["weight"]
+        return [cupy.asnumpy(a) for a in (y[:, -1], found["x"][:, -1], found["guide"], grad_weight)]
+
+    for found, expected in zip(step(COUNT), step(1), strict=True):
+        assert relative_error(found, expected) <= 5e-5
+
+
+def test_the_last_item_of_a_huge_kernel_equals_a_small_run(on_cupy):
+    batch = COUNT // 9 + 1
+    guide = normal(0, batch, 1, SIDE, SIDE)
+
+    def step(guide):
+        options = {"padding": 1, "normalize": True, "backend": on_cupy.backend}
+        kernel, pullback = pacx.vjp(pacx.adapting_kernel, guide, 3, **options)
+        return cupy.asnumpy(kernel[-1]), cupy.asnumpy(pullback(kernel)["guide"][-1])
+
+    for found, expected in zip(step(guide), step(guide[-1:]), strict=True):
+        assert relative_error(found, expected) <= 5e-5

@@ -58,7 +58,9 @@ def conv(
     Returns:
         `(N, O, *output)`, of `x`'s kind, dtype and device; with `return_mask`, a pair.
     """
-    return _run("conv", transposed=False, **locals())
+    geometry = None, stride, padding, 0, dilation, groups
+    stage = guide, kernel, mask, affinity, normalize, return_mask
+    return _run(check_arguments("conv", False, x, weight, bias, *geometry, *stage, backend))
 
 
 def conv_transpose(
@@ -95,7 +97,9 @@ def conv_transpose(
     Returns:
         `(N, O, *output)`, of `x`'s kind, dtype and device; with `return_mask`, a pair.
     """
-    return _run("conv", transposed=True, **locals())
+    geometry = None, stride, padding, output_padding, dilation, groups
+    stage = guide, kernel, mask, affinity, normalize, return_mask
+    return _run(check_arguments("conv", True, x, weight, bias, *geometry, *stage, backend))
 
 
 def pool(
@@ -130,7 +134,9 @@ def pool(
     Returns:
         `(N, C, *output)`, of `x`'s kind, dtype and device; with `return_mask`, a pair.
     """
-    return _run("pool", transposed=False, **locals())
+    geometry = kernel_size, stride, padding, 0, dilation, 1
+    stage = guide, kernel, mask, affinity, normalize, return_mask
+    return _run(check_arguments("pool", False, x, weight, None, *geometry, *stage, backend))
 
 
 def pool_transpose(
@@ -162,7 +168,9 @@ def pool_transpose(
     Returns:
         `(N, C, *output)`, of `x`'s kind, dtype and device; with `return_mask`, a pair.
     """
-    return _run("pool", transposed=True, **locals())
+    geometry = kernel_size, stride, padding, output_padding, dilation, 1
+    stage = guide, kernel, mask, affinity, normalize, return_mask
+    return _run(check_arguments("pool", True, x, weight, None, *geometry, *stage, backend))
 
 
 def adapting_kernel(
@@ -193,7 +201,9 @@ def adapting_kernel(
         `(N, H, *window, *output)`, where `H` is `G` for a channel-wise affinity and else 1;
         float64 for a float64 guide and else float32. With `return_mask`, a pair.
     """
-    return _run("kernel", **locals())
+    geometry = kernel_size, stride, padding, output_padding, dilation, 1
+    stage = guide, None, mask, affinity, normalize, return_mask
+    return _run(check_arguments("kernel", transposed, None, None, None, *geometry, *stage, backend))
 
 
 _OPERATORS: dict[Callable[..., Any], tuple[Operator, bool]] = {
@@ -261,8 +271,8 @@ def _is_traced_by_torch() -> bool:
     return compiler is not None and compiler.is_dynamo_compiling()
 
 
-def _run(operator: Operator, **arguments: Any) -> Any:
-    adapter, call = _route(check_arguments(operator, **arguments))
+def _run(call: Call) -> Any:
+    adapter, call = _route(call)
     return _unpack(adapter.forward(call))
 
 

@@ -32,6 +32,7 @@ def options_for(
     channel_wise: object = False,
     normalize: object = False,
     return_mask: bool = False,
+    numbers: tuple[Numbers, ...] = (),
 ) -> Options:
     """Checks the arguments. With no `kernel_type`, the call brings its own `K`."""
     geometry = operator, transposed, kernel_size, stride, padding, output_padding, dilation, groups
@@ -39,7 +40,8 @@ def options_for(
         return check_options(*geometry)
     inverse = parse_kernel_type(kernel_type)
     kind: AffinityKind = "gaussian" if inverse is None else "inverse_power"
-    asymmetric, numbers = (False, _UNIT_SIGMA) if inverse is None else (inverse.asymmetric, ())
+    asymmetric = inverse is not None and inverse.asymmetric
+    numbers = _UNIT_SIGMA + numbers if inverse is None else numbers
     return check_options(*geometry, kind, channel_wise, asymmetric, normalize, return_mask, numbers)
 
 

@@ -121,21 +121,20 @@ class PacCRF(nn.Module):
 
         channels = self.channels, self.channels
         common: dict[str, Any] = {"device": self._template.device, "dtype": self._template.dtype}
-        geometry: dict[str, Any] = {"padding": dilation * (kernel_size // 2), "dilation": dilation}
+        geometry = kernel_size, 1, dilation * (kernel_size // 2), dilation
         messenger: nn.Module
         if compat_type == "na":
-            messenger = nn.Conv2d(*channels, kernel_size, bias=False, **geometry, **common)
+            messenger = nn.Conv2d(*channels, *geometry, bias=False, **common)
         else:
             shared, filler = compat_type != "4d", "crf_perturbed" if self.perturbed_init else "crf"
             messenger = PacConv2d(
                 *channels,
-                kernel_size,
+                *geometry,
                 bias=False,
                 shared_filters=shared,
                 filler="crf_pool" if shared and not spatial_filter else filler,
                 native_impl=self.native_impl,
                 backend=self.backend,
-                **geometry,
                 **common,
             )
         compat = nn.Conv2d(*channels, 1, bias=False, **common) if compat_type == "2d" else None
@@ -316,7 +315,9 @@ class _Term(NamedTuple):
 
 
 def _list_of_options(given: KernelOptions) -> Sequence[Mapping[str, Any]]:
-    listed = [] if given is None else given if isinstance(given, (list, tuple)) else [given]
+    listed: Sequence[Any] = (
+        [] if given is None else given if isinstance(given, (list, tuple)) else [given]
+    )
     for options in listed:
         if not isinstance(options, Mapping):
             raise TypeError(
@@ -360,5 +361,6 @@ def _up(image: Tensor, blur: int, space: Sequence[int]) -> Tensor:
     if blur == 1:
         return image
     top, left = _margins(space, blur)
-    fine: Tensor = functional.interpolate(image, scale_factor=blur, mode="bilinear")
+    size = image.shape[2] * blur, image.shape[3] * blur
+    fine: Tensor = functional.interpolate(image, size, mode="bilinear")
     return fine.narrow(2, top, space[0]).narrow(3, left, space[1])

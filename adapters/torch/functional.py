@@ -52,10 +52,6 @@ def packernel2d(
     if mask is not None:
         arrays["mask"] = check_tensor("mask", mask)
     inverse = parse_kernel_type(kernel_type)
-    geometry = kernel_size, stride, padding, output_padding, dilation
-    stage = kernel_type, channel_wise, check_flag("normalize_kernel", normalize_kernel)
-    options = calls.options_for("kernel", transposed, *geometry, 1, *stage, mask is not None)
-
     parameters: dict[str, Any] = {}
     if inverse is not None:
         parameters["alpha"] = inverse.alpha if inv_alpha is None else inv_alpha
@@ -64,12 +60,18 @@ def packernel2d(
         arrays["smoothing"] = calls.shared_filter("smooth_kernel", smooth_kernel)
     elif smoothing := parse_smooth_kernel_type(smooth_kernel_type, rank=2):
         parameters["smoothing"] = [[a * b for a in smoothing.profile] for b in smoothing.profile]
+    plain = []
     for name, value in parameters.items():
         numbers = check_parameter(name, value)
         if numbers is None:
             arrays[name] = check_tensor(name, value).flatten()
         else:
-            options = options._replace(numbers=(*options.numbers, numbers))
+            plain.append(numbers)
+    geometry = kernel_size, stride, padding, output_padding, dilation
+    stage = kernel_type, channel_wise, check_flag("normalize_kernel", normalize_kernel)
+    options = calls.options_for(
+        "kernel", transposed, *geometry, 1, *stage, mask is not None, tuple(plain)
+    )
     kernel, *masks = calls.run(options, arrays, backend)
     return kernel, masks[0] if masks else None
 

@@ -82,7 +82,7 @@ def have_memory(tensors: Collection[Tensor]) -> bool:
 
 def in_forward_mode(tensor: Tensor) -> bool:
     """Whether forward-mode differentiation is on: only then does unpacking make a new tensor."""
-    return unpack_dual(tensor).primal is not tensor
+    return unpack_dual(tensor).primal is not tensor  # type: ignore[no-untyped-call]
 
 
 def forward(call: Call) -> tuple[Tensor, ...]:

@@ -7,6 +7,7 @@ Only the tangent of `K` is written in torch operations. It unfolds the guide, an
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -63,10 +64,11 @@ class _KernelTangent:
     def __init__(self, problem: Problem, operands: Operands, moves: Operands) -> None:
         self.problem, self.options, self.moves = problem, problem.options, moves
         self.guide = operands["guide"]
-        numbers = problem.options.numbers
+        # Filled on the device: a copy from the host would wait, and break a graph's capture.
+        filled = partial(torch.full, (), dtype=self.guide.dtype, device=self.guide.device)
         self.operands = operands | {
-            name: torch.tensor(values, dtype=self.guide.dtype, device=self.guide.device).view(shape)
-            for name, shape, values in numbers
+            name: torch.stack([filled(value) for value in values]).view(shape)
+            for name, shape, values in problem.options.numbers
         }
 
     def of(self, kernel: Tensor) -> Tensor:

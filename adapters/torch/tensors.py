@@ -37,6 +37,14 @@ def _torch_device(device: Device) -> torch.device:
     return torch.device(str(device))
 
 
+def _allows_tf32() -> bool:
+    # From PyTorch 2.9, reading allow_tf32 raises once the newer setting has been used.
+    convolutions = getattr(torch.backends.cudnn, "conv", None)
+    if convolutions is None:
+        return bool(torch.backends.cudnn.allow_tf32)
+    return bool(convolutions.fp32_precision == "tf32")
+
+
 class Tensors(EagerAdapter):
     kind = "a torch tensor"
 
@@ -85,7 +93,7 @@ class Tensors(EagerAdapter):
         if device.kind == "cpu":
             return Context(device, allocate, torch.get_num_threads())
         stream = torch.cuda.current_stream(device.ordinal).cuda_stream
-        return Context(device, allocate, stream=stream, allow_tf32=torch.backends.cudnn.allow_tf32)
+        return Context(device, allocate, stream=stream, allow_tf32=_allows_tf32())
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
         exportable = array.float() if array.dtype is torch.bfloat16 else array

@@ -47,9 +47,10 @@ def check_integer(name: str, value: object, lowest: int, highest: int) -> int:
 def check_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, _REALS):
         raise TypeError(f"{name} must be a number, got {type_name(value)}")
-    if not abs(value) <= limits.MAX_NUMBER:
-        raise ValueError(f"{name} must be finite (within {limits.MAX_NUMBER}), got {value}")
-    return float(value)
+    number = float(value)
+    if not abs(number) <= limits.MAX_NUMBER:
+        raise ValueError(f"{name} must be finite (within {limits.MAX_NUMBER}), got {number}")
+    return number
 
 
 def check_per_axis(name: str, value: object, lowest: int, highest: int) -> PerAxis:

@@ -73,11 +73,15 @@ def result_and_gradients(function, *inputs, parameters=()):
     return y.detach(), *torch.autograd.grad(y, leaves, weights)
 
 
+def by_name(module):
+    return [parameter for _, parameter in sorted(module.named_parameters())]
+
+
 def assert_same_training(found, expected, *inputs, **tolerances):
     """Two modules give the same result and the same gradients."""
     torch.testing.assert_close(
-        result_and_gradients(found, *inputs, parameters=found.parameters()),
-        result_and_gradients(expected, *inputs, parameters=expected.parameters()),
+        result_and_gradients(found, *inputs, parameters=by_name(found)),
+        result_and_gradients(expected, *inputs, parameters=by_name(expected)),
         **tolerances,
     )
 

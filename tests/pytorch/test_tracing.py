@@ -174,7 +174,7 @@ def test_compiled_call_refuses_bad_shapes():
 def test_export_save_load_and_train(strict):
     network = Network()
     height, width = (2 * torch.export.Dim(name, min=2, max=500) for name in ("h", "w"))
-    sizes = {0: torch.export.Dim("n", min=2), 2: height, 3: width}
+    sizes = {0: torch.export.Dim("n", min=2, max=500), 2: height, 3: width}
     inputs = tuple(tensor.detach() for tensor in pictures(8, 10))
     program = torch.export.export(network, inputs, dynamic_shapes=(sizes, sizes), strict=strict)
     assert str(program.graph).count("pacx.forward") == 2

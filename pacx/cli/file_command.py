@@ -16,7 +16,7 @@ from pacx.checks.image import check_channel_axis, check_ndim
 from pacx.cli import panels
 from pacx.cli.devices import to_backend, to_host
 from pacx.cli.progress import progress
-from pacx.files import Picture
+from pacx.files import Picture, jpeg
 from pacx.image.job import Job
 from pacx.settings import chosen_backend
 
@@ -121,7 +121,8 @@ def load(args: argparse.Namespace, path: Path) -> Inputs:
     if not valid.any():
         raise ValueError(f"{path}: every pixel is a hole")
 
-    files.check_output(args.output, image)
+    if files.check_output(args.output, image) is jpeg and args.invalid is not None:
+        raise ValueError(f"{args.output}: JPEG would blur the value that marks holes; use .png")
     files.check_destination(args.output)
     if args.preview is not None:
         _check_preview(args.preview, [path, args.guide, args.mask, args.output])

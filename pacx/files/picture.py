@@ -81,7 +81,7 @@ def check_size(space: Sequence[int], channels: int, max_pixels: int) -> None:
     """Refuses a header's claim before any memory is taken for it."""
     if prod(space) * max(channels, _CHANNELS_IN_A_PIXEL) > max_pixels * _CHANNELS_IN_A_PIXEL:
         raise OverflowError(
-            f"too large: {' x '.join(str(size) for size in space)} pixels"
+            f"too large: {' x '.join(str(size) for size in reversed(space))} pixels"
             f"{f' of {channels} channels' * (channels > 1)}, and the limit is {max_pixels} "
             "(see --max-pixels)"
         )

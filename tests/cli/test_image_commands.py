@@ -1,0 +1,187 @@
+"""`pacx demo`, `pacx upsample` and `pacx filter`, as typed."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+
+import pacx
+from pacx.cli import file_command, panels, progress
+from pacx.image import bilateral_filter, upsample
+from tests.image.scenes import noise
+
+PHOTO = (noise(30, 45, 3) * 255).astype(np.uint8)
+DEPTH = (1000 + noise(12, 18) * 40000).astype(np.uint16)
+
+
+def save(name, values):
+    Image.fromarray(values).save(name)
+
+
+def load(name):
+    with Image.open(name) as image:
+        return np.asarray(image)
+
+
+@pytest.fixture
+def run(pacx_command):
+    save("photo.png", PHOTO)
+    save("depth.png", DEPTH)
+    return lambda line: pacx_command(*line.split())
+
+
+def test_demo(pacx_command):
+    status, out, _ = pacx_command("demo")
+    assert status == 0
+    assert re.search(r"backend +(numba_cpu|cupy_raw)\ntime +\d", out)
+    assert "bilinear RMSE  2.12" in out
+    assert float(re.search(r"pacx RMSE +(\S+)", out)[1]) <= 1.70
+    assert [path.name for path in Path().iterdir()] == ["pacx-demo.png"]
+    assert load("pacx-demo.png").std() > 30
+
+
+def test_the_module_runs_and_help_loads_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "pacx", "upsample", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--invalid VALUE" in done.stdout
+    assert not re.search(r"\| +(torch|numba|PIL|scipy|jax)$", done.stderr, re.MULTILINE)
+
+
+def test_version(pacx_command, capfd):
+    with pytest.raises(SystemExit, match="0"):
+        pacx_command("--version")
+    assert capfd.readouterr().out == f"pacx {pacx.__version__}\n"
+
+
+def test_upsample_with_holes_and_awkward_names(pacx_command):
+    depth = DEPTH.copy()
+    depth[:6, :6] = 65535
+    Path("mes données").mkdir()
+    low, guide, out = "mes données/é 1.PNG", "vue d'été.TiF", "mes données/ü 2.Png"
+    save(low, depth)
+    save(guide, PHOTO)
+    options = "--invalid", 65535, "--preview", "a b.PNG"
+    status, text, errors = pacx_command("upsample", low, guide, "-o", out, *options)
+    assert (status, errors) == (0, "")
+    expected = upsample(depth, PHOTO, mask=depth != 65535)
+    assert_array_equal(load(out), np.where(expected == 0, 65535, expected), strict=True)
+    assert f"45 x 30, uint16; {(expected == 0).sum()} pixels are still holes" in text
+    assert (load("a b.PNG") == panels.HOLE_COLOR).all(-1).any()
+
+
+def test_filter_passes_every_option(run):
+    image, mask = noise(30, 45), noise(30, 45, seed=1) > 0.2
+    tifffile.imwrite("a.tif", image)
+    save("mask.png", mask)
+    options = "--sigma-color 30,40,50 --sigma-spatial 1,2 --radius 3 --mode edge --mask mask.png"
+    line = f"filter a.tif --guide photo.png -o b.npy --backend reference -q {options}"
+    assert run(line) == (0, "", "")
+    keywords = {"sigma_color": (30, 40, 50), "sigma_spatial": (1, 2), "radius": 3, "mode": "edge"}
+    expected = bilateral_filter(image, PHOTO, mask=mask, backend="reference", **keywords)
+    assert_array_equal(np.load("b.npy"), expected, strict=True)
+
+
+def test_alpha_is_carried_and_is_no_colour(run):
+    alpha = (noise(30, 45) * 256).astype(np.uint8)
+    save("rgba.png", np.dstack([PHOTO, alpha]))
+    run("filter rgba.png -o a.png")
+    assert_array_equal(load("a.png"), np.dstack([bilateral_filter(PHOTO), alpha]))
+    save("small.png", np.dstack([PHOTO, alpha])[::3, ::3, 2:])
+    run("upsample small.png rgba.png -o b.png")
+    assert_array_equal(load("b.png"), upsample(np.dstack([PHOTO, alpha])[::3, ::3, 2:], PHOTO))
+
+
+def test_only_a_pixel_that_is_invalid_in_every_channel_is_a_hole(run):
+    red = np.full((5, 5, 3), (200, 0, 0), np.uint8)
+    save("a.png", red * (np.arange(5) != 2)[:, None].astype(np.uint8))
+    run("filter a.png --invalid 0 -o a.png")
+    assert_array_equal(load("a.png"), red)
+
+
+@pytest.mark.parametrize(("marker", "option"), [(np.inf, ""), (-99.9, "--invalid -99.9")])
+def test_a_float_hole_that_stays_keeps_its_marker(run, marker, option):
+    np.save("a.npy", np.float32([[2, marker, marker]]))
+    run(f"filter a.npy --radius 1 -o b.npy {option}")
+    assert_allclose(np.load("b.npy"), [[2, 2, marker]], rtol=1e-6)
+
+
+def test_arrays_with_channels_first_and_volumes(run):
+    array = noise(6, 12, 18)
+    np.save("a.npy", np.asfortranarray(array.astype(">f4")))
+    run("upsample a.npy photo.png --channel-axis 0 -o b.npy --preview b.png")
+    expected = upsample(array, np.moveaxis(PHOTO, -1, 0), channel_axis=0)
+    assert_allclose(np.load("b.npy"), expected, atol=1e-6)
+    run("filter a.npy --ndim 3 -o c.tif --preview c.png")
+    assert_allclose(tifffile.imread("c.tif"), bilateral_filter(array, ndim=3), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("filter gone.png -o x.png", "gone.png: No such file"),
+        ("filter . -o x.png", ".: Is a directory"),
+        ("filter cut.png -o x.png", "cut.png: truncated or damaged PNG"),
+        ("filter photo.png --max-pixels 100 -o x.png", "photo.png: too large: 45 x 30"),
+        ("filter depth.png -o x.jpg", "x.jpg: JPEG cannot hold uint16 values; use .png"),
+        ("filter photo.png -o x.jpg --invalid 0", "x.jpg: JPEG would blur .* use .png"),
+        ("filter depth.png -o no/x.png", "the folder no does not exist"),
+        ("filter depth.png --guide photo.png -o x.png", "photo.png is 45 x 30, .* depth.png"),
+        ("filter depth.png --mask photo.png -o x.png", "photo.png is 45 x 30, .* depth.png"),
+        ("filter depth.png --invalid -1 -o x.png", "depth.png holds uint16 values"),
+        ("filter turned.png --invalid 0 -o x.png", "turned.png: every pixel is a hole"),
+        ("filter cube.npy -o x.npy", "cube.npy .* ambiguous.* --ndim 3"),
+        ("filter depth.png -o x.png --sigma-color -1", "sigma_color must be positive"),
+        ("filter depth.png -o x.png --preview depth.png", "depth.png: the preview would overwrite"),
+        ("upsample photo.png depth.png -o x.png", "photo.png is 45 x 30 and depth.png .* larger"),
+        ("upsample depth.png turned.png -o x.png", "turned.png is 30 x 45: the proportions"),
+    ],
+)
+def test_a_refusal_is_one_line_and_writes_nothing(run, line, message):
+    Path("cut.png").write_bytes(Path("photo.png").read_bytes()[:900])
+    save("turned.png", np.zeros((45, 30), np.uint8))
+    np.save("cube.npy", noise(6, 6, 6))
+    before = sorted(Path().iterdir())
+    status, out, errors = run(line)
+    assert (status, out, errors.count("\n")) == (1, "", 1)
+    assert re.search(message, errors)
+    assert sorted(Path().iterdir()) == before
+
+
+def test_stretch_allows_other_proportions(run):
+    save("turned.png", PHOTO.swapaxes(0, 1))
+    assert run("upsample depth.png turned.png -o x.png --stretch")[0] == 0
+    assert load("x.png").shape == (45, 30)
+
+
+@pytest.mark.parametrize(
+    ("line", "package", "extra"),
+    [("filter photo.png -o x.png", "imagecodecs", "files"), ("demo", "skimage.data", "demo")],
+)
+def test_a_missing_extra_is_named(run, monkeypatch, line, package, extra):
+    monkeypatch.setitem(sys.modules, package, None)
+    status, _, errors = run(line)
+    assert status == 1
+    assert f'pip install ".[{extra}]"' in errors
+
+
+def test_long_work_shows_progress(run, monkeypatch):
+    monkeypatch.setattr(file_command, "_PIXELS_PER_STRIP", 1)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    errors = run("filter photo.png --radius 1 -o x.png")[2]
+    assert re.findall(r"filter: +(\d+)%", errors) == ["53", "100"]
+    assert_array_equal(load("x.png"), bilateral_filter(PHOTO, radius=1))
+
+
+def test_ctrl_c(run, monkeypatch):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(pacx.api, "pool", interrupt)
+    assert run("filter photo.png -o x.png") == (130, "", "pacx filter: interrupted\n")
+    assert not Path("x.png").exists()

@@ -14,10 +14,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pacx.adapters.torch import batching, ops
+from pacx.adapters.torch import batching, launches, ops
 from pacx.adapters.torch.composed import apply_composed
 from pacx.adapters.torch.tangents import tangent
-from pacx.adapters.torch.tensors import TENSORS
 from pacx.problem import Call, Options
 
 Tensors = tuple[Tensor, ...]
@@ -29,7 +28,7 @@ def forward(call: Call) -> Tensors:
     """The result and any output mask, differentiable in every way."""
     tensors = call.arrays.values()
     if _is_unobserved(tensors):
-        return TENSORS.run_forward(call)
+        return launches.forward(call)
     outputs: Tensors = _Forward.apply(_Form.of(call), *tensors)  # type: ignore[no-untyped-call]
     return outputs
 
@@ -38,7 +37,7 @@ def backward(call: Call, grad_y: Tensor, wanted: Sequence[str]) -> dict[str, Ten
     """The gradients of the wanted operands, differentiable in every way."""
     tensors = (grad_y, *call.arrays.values())
     if _is_unobserved(tensors):
-        return TENSORS.run_backward(call, grad_y, wanted)
+        return launches.backward(call, grad_y, wanted)
     found = _Backward.apply(_Form.of(call, wanted), *tensors)  # type: ignore[no-untyped-call]
     return dict(zip(wanted, found, strict=True))
 

@@ -18,6 +18,7 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.overrides import has_torch_function
 
 from pacx.adapters.prepare import result_dtype
+from pacx.adapters.torch import launches
 from pacx.adapters.torch.tensors import TENSORS, check_dense, dtype_name, memory_format
 from pacx.checks.arrays import check_dtypes, check_gradient, check_shapes
 from pacx.problem import PARAMETERS, Call, Numbers, Options, Problem
@@ -88,7 +89,7 @@ def in_forward_mode(tensor: Tensor) -> bool:
 def forward(call: Call) -> tuple[Tensor, ...]:
     """Launches forward, through the operator if something must see it."""
     if have_memory(call.arrays.values()):
-        return TENSORS.run_forward(call)
+        return launches.forward(call)
     y, output_mask = torch.ops.pacx.forward.default(*arguments(call))
     return (y, output_mask) if call.options.return_mask else (y,)
 
@@ -96,7 +97,7 @@ def forward(call: Call) -> tuple[Tensor, ...]:
 def backward(call: Call, grad_y: Tensor, wanted: Sequence[str]) -> dict[str, Tensor]:
     """Launches backward, through the operator if something must see it."""
     if have_memory((grad_y, *call.arrays.values())):
-        return TENSORS.run_backward(call, grad_y, wanted)
+        return launches.backward(call, grad_y, wanted)
     check_dense("grad_y", grad_y)
     gradients = torch.ops.pacx.backward.default(*arguments(call, wanted), grad_y)
     return {name: gradients[OPERANDS.index(name)] for name in wanted}
@@ -128,7 +129,7 @@ def _refuse_lost_tangents(settings: Settings) -> None:
 def _real_forward(text: str, *operands: Tensor | None) -> tuple[Tensor, Tensor]:
     settings = parse(text)
     _refuse_lost_tangents(settings)
-    y, *masks = TENSORS.run_forward(settings.call(operands))
+    y, *masks = launches.forward(settings.call(operands))
     output_mask = masks[0] if masks else y.new_empty(0, dtype=torch.bool)
     return y.contiguous(memory_format=settings.format_of("x", y.ndim)), output_mask
 
@@ -151,7 +152,7 @@ def _fake_forward(text: str, *operands: Tensor | None) -> tuple[Tensor, Tensor]:
 def _real_backward(text: str, *tensors: Any) -> tuple[Tensor, ...]:
     settings, (*operands, grad_y) = parse(text), tensors
     _refuse_lost_tangents(settings)
-    found = TENSORS.run_backward(settings.call(operands), grad_y, settings.wanted)
+    found = launches.backward(settings.call(operands), grad_y, settings.wanted)
     for name, gradient in found.items():
         found[name] = gradient.contiguous(memory_format=settings.format_of(name, gradient.ndim))
     return tuple([found[name] if name in found else grad_y.new_empty(0) for name in OPERANDS])

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pacx
 from pacx.adapters import torch as pac
+from pacx.testing import assert_matches_reference
 from tests.pytorch import models
 
 HALVES = [torch.float16, torch.bfloat16]
@@ -243,6 +244,22 @@ def test_one_launch_each_way_with_no_copy_and_only_the_needed_gradient(needed, l
     assert {name: buffer.address for name, buffer in forward.inputs.items()} == addresses
     assert forward.outputs["y"].address == y.data_ptr()
     assert list(backward.outputs) == [needed]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_repeated_calls_that_differ_only_in_layout(dtype):
+    layer, mask = pac.PacConv2d(2, 3, 3, padding=1), torch.rand(2, 1, 5, 5)
+    views = [
+        lambda image: image,
+        lambda image: image.mT,
+        lambda image: image.contiguous(memory_format=torch.channels_last),
+        lambda image: torch.complex(image, image).imag,
+        lambda image: torch.complex(image, image).conj().imag,
+    ]
+    for view in 2 * views:
+        x, guide = view(torch.randn(2, 2, 5, 5)).to(dtype), view(torch.randn(2, 3, 5, 5))
+        for options in ({}, {"return_mask": True}, {"return_mask": True, "mask": mask}):
+            assert_matches_reference(pacx.conv, x, guide, layer.weight, padding=1, **options)
 
 
 def test_a_mask_gets_no_gradient():

@@ -35,9 +35,11 @@ class Planned(NamedTuple):
 
 
 def plan_call(
-    function: Callable[..., Any], arguments: dict[str, Any], dtype: str, target: Target
+    function: Callable[..., Any], arguments: dict[str, Any], precision: str, architecture: int
 ) -> tuple[Planned, Planned]:
-    """Forward, and backward to every array, for contiguous arrays with `x` in this dtype."""
+    """Forward, and backward to every array, for contiguous arrays with `x` in this precision."""
+    target = Target(architecture, allow_tf32=precision == "tf32")
+    dtype = "float32" if precision == "tf32" else precision
     call = api.bind(function, (), arguments)
     shapes = {name: array.shape for name, array in call.arrays.items()}
     problem = check_shapes(call.options, shapes)

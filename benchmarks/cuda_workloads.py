@@ -6,33 +6,29 @@ from collections.abc import Callable
 from typing import Any
 
 import pacx
-from benchmarks.cuda_offline import shaped
+from benchmarks.cuda_offline import Planned, plan_call, shaped
+from pacx.bench.workloads import Workload
 
-Workload = tuple[Callable[..., Any], dict[str, Any]]
-
-
-def _conv(n: int, size: int, channels: int, window: int, guide: int, **options: Any) -> Workload:
-    up = options.get("stride", 1)
-    return pacx.conv_transpose if up > 1 else pacx.conv, {
-        "x": shaped(n, channels, size, size),
-        "guide": shaped(n, guide, up * size, up * size),
-        "weight": shaped(channels, channels, window, window),
-        "padding": "same",
-    } | options
+PRECISIONS = ("bfloat16", "tf32", "float32")  # tf32 is float32 where the framework allows it
 
 
-def _pool(size: tuple[int, ...], channels: int, window: int, guide: int) -> Workload:
-    arrays = {"x": shaped(1, channels, *size), "guide": shaped(1, guide, *size)}
-    return pacx.pool, arrays | {"kernel_size": window, "padding": "same", "normalize": True}
+def as_call(workload: Workload) -> tuple[Callable[..., Any], dict[str, Any]]:
+    (batch, *size), channels = workload.gpu_size, workload.channels
+    arguments = {
+        "x": shaped(batch, channels, *size),
+        "guide": shaped(batch, workload.guide_channels, *[workload.stride * n for n in size]),
+        "stride": workload.stride,
+        "padding": workload.padding,
+        "dilation": workload.dilation,
+    }
+    if workload.operator == "pool":
+        arguments |= {"kernel_size": workload.window, "normalize": True}
+    else:
+        arguments["weight"] = shaped(channels, channels, *[workload.window] * workload.rank)
+    if workload.operator == "conv_transpose":
+        arguments["output_padding"] = workload.stride - 1
+    return getattr(pacx, workload.operator), arguments
 
 
-WORKLOADS = {
-    "refine": _conv(8, 256, 32, 5, 16),
-    "swap": _conv(16, 128, 256, 3, 128),
-    "upsample": _conv(8, 256, 32, 5, 16, stride=2, padding=2, output_padding=1),
-    "crf": _conv(4, 512, 21, 5, 3, dilation=16),
-    "features": _pool((448, 448), 384, 7, 32),
-    "bilateral": _pool((2160, 3840), 3, 9, 3),
-    "volume": _pool((256, 256, 256), 1, 5, 1),
-    "tiny": _conv(1, 8, 4, 3, 3),
-}
+def plan_workload(workload: Workload, precision: str, architecture: int) -> tuple[Planned, Planned]:
+    return plan_call(*as_call(workload), precision, architecture)

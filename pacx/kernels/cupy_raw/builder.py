@@ -119,8 +119,9 @@ class Builder:
         if result.span != result.size or min(result.strides, default=0) < 0:
             raise ValueError(f"{result.name} has strides {result.strides}, expected no gaps")
         width = _width(result.size)
-        blocks = splits * min(ceil_div(result.size, width), 16 * BUSY_BLOCKS)
-        arguments = (table, rows, pitch, result.size, width, splits, pointer(result), add)
+        tiles = min(ceil_div(result.size, width), 16 * BUSY_BLOCKS)
+        shape = (rows, pitch, result.size, width, splits, tiles * width)
+        blocks, arguments = splits * tiles, (table, *shape, pointer(result), add)
         shared_bytes = THREADS * ITEM_BYTES[self.real]
         self.launch("sum_rows", blocks, arguments, None, shared_bytes, Result=result.dtype)
 

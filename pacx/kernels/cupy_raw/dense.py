@@ -71,12 +71,12 @@ class Dense:
     def forward(self, band: Band, kernel: View, y: View) -> None:
         rows, slabs, cover = self.output_rows, self.input_slabs, _pixels(band.map)
         arguments = (
-            *(cover.extent, self._channels(rows, slabs), *self._adapted(band, kernel)),
+            *(cover.extent, *self._adapted(band, kernel)),
             *(pointer(self._by_output), pointer(self.builder.arrays.get("bias"))),
             y.cropped(band.outputs).image(),
         )
         blocks = rows.count * self.groups * cover.phases * ceil_div(cover.tiles, THREADS)
-        self._launch("conv", band.map, blocks, arguments, rows.size, slabs.size, slabs.length)
+        self._launch("conv", band.map, blocks, arguments, rows, slabs)
 
     def backward(
         self,
@@ -93,14 +93,13 @@ class Dense:
             rows, slabs, adjoint = self.input_rows, self.output_slabs, band.map.adjoint()
             cover = _pixels(adjoint)
             arguments = (
-                *(cover.extent, self._channels(rows, slabs), self.heads, self.segment),
+                cover.extent,
                 *(*self._adapted(band, kernel), pointer(self._by_input), grad_y.image()),
                 *(grad_x.cropped(band.inputs).image(), grad_kernel.stack(), add),
             )
             blocks = self.heads * cover.phases * ceil_div(cover.tiles, THREADS)
             result = grad_x.dtype or self.builder.stored
-            sizes = (rows.size, slabs.size, slabs.length)
-            self._launch("conv_grad_input", adjoint, blocks, arguments, *sizes, Result=result)
+            self._launch("conv_grad_input", adjoint, blocks, arguments, rows, slabs, Result=result)
         if grad_weight:
             self._grad_weight(band, kernel, grad_y, grad_weight)
 
@@ -125,11 +124,11 @@ class Dense:
             self.builder.zero(copies)  # the taps of a phase with no output have no writer
         strides = (result.size, self.group_stride, self.output_stride, self.input_stride)
         arguments = (
-            *(cover.extent, self._channels(rows, slabs), column_tiles, splits, steps),
+            *(cover.extent, column_tiles, splits, steps),
             *(*self._adapted(band, kernel), grad_y.image(), (copies.address(), *strides)),
         )
-        sizes = (rows.size, WARP, slabs.length)
-        self._launch("conv_grad_weight", band.map, blocks * splits, arguments, *sizes)
+        slabs = slabs._replace(size=WARP)  # here the depth is a pixel for each lane
+        self._launch("conv_grad_weight", band.map, blocks * splits, arguments, rows, slabs)
         self.builder.total(copies, result)
 
     @cached_property
@@ -156,9 +155,6 @@ class Dense:
         builder.launch("pack_weight", blocks, arguments, Operand=self.operand)
         return packed
 
-    def _channels(self, rows: Split, slabs: Split) -> Argument:
-        return (self.groups, self.inputs, self.outputs, self.per_head, rows.count, slabs.count)
-
     def _adapted(self, band: Band, kernel: View) -> tuple[Argument, ...]:
         x, mask = self.x.cropped(band.inputs), self.mask.cropped(band.inputs)
         return x.image(), mask.image(), kernel.stack()
@@ -169,24 +165,30 @@ class Dense:
         mapping: Map,
         blocks: int,
         arguments: tuple[Argument | int, ...],
-        height: int,
-        depth: int,
-        slab: int,
+        rows: Split,
+        slabs: Split,
         **types: str,
     ) -> None:
         builder = self.builder
-        line_bytes = (depth * ITEM_BYTES[self.operand] // 16 | 1) * 16
+        line_bytes = (slabs.size * ITEM_BYTES[self.operand] // 16 | 1) * 16
         warp_bytes = max(WARP * line_bytes, PIECE_CELLS * ITEM_BYTES[builder.real])
         constants = {
             **mapping.constants(),
-            "HEIGHT": height,
-            "DEPTH": depth,
-            "SLAB": slab,
+            "GROUPS": self.groups,
+            "INPUTS": self.inputs,
+            "OUTPUTS": self.outputs,
+            "PER_HEAD": self.per_head,
+            "SEGMENT": self.segment,
+            "ROW_TILES": rows.count,
+            "HEIGHT": rows.size,
+            "SLABS": slabs.count,
+            "SLAB": slabs.length,
+            "DEPTH": slabs.size,
             "WARP_BYTES": warp_bytes,
             "MANY_HEADS": self.heads > 1,
             "MASKED": builder.problem.masked,
         }
-        shared_bytes = height * line_bytes + WARPS * warp_bytes
+        shared_bytes = rows.size * line_bytes + WARPS * warp_bytes
         types |= {"Stored": builder.stored, "Operand": self.operand}
         builder.launch(name, blocks, arguments, constants, shared_bytes, **types)
 

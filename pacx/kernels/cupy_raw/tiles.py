@@ -15,7 +15,7 @@ from pacx.kernels.cupy_raw.plan import ITEM_BYTES, THREADS, Constants, Triple, c
 
 THREAD_GRIDS = {1: (1, 1, 128), 2: (1, 4, 32), 3: (2, 2, 32)}  # by rank; a warp lies along x
 TAP_BYTES = 512  # of a thread's registers, for its taps
-ROWS_TAP_BYTES = 400  # the same with several rows, each of which needs other registers too
+ROWS_TAP_BYTES = 400  # the same with two rows, each of which needs other registers too
 MAX_CELLS = 2048
 MAX_PLANES = 8
 SHARED_BYTES = 32 * 1024  # two blocks then fit on the smallest multiprocessor
@@ -46,17 +46,15 @@ class Tiling(NamedTuple):
 def choose(mapping: Map, channels: int, dtype: str, masked: bool) -> Tiling:
     """For a kernel that keeps its taps in registers, and streams channels past them."""
     item, taps = ITEM_BYTES[dtype], tuple(map(phase_taps, mapping.axes))
-    rows = 1 if mapping.rank == 1 else 4
-    while rows > 1 and (
-        rows * prod(taps) * item > ROWS_TAP_BYTES or _Patch(mapping, rows, taps).cells > MAX_CELLS
-    ):
-        rows //= 2
-    patch = _Patch(mapping, rows, taps)
+    # Two rows share most of their loads. More would only cost registers.
+    patch = _Patch(mapping, 2, taps)
+    if mapping.rank == 1 or 2 * prod(taps) * item > ROWS_TAP_BYTES or patch.cells > MAX_CELLS:
+        patch = _Patch(mapping, 1, taps)
     while prod(patch.chunk) * item > TAP_BYTES:
         patch = patch.shrunk(next(a for a in range(3) if patch.chunk[a] > 1))
     patch = patch.within(MAX_CELLS)
 
-    plane_bytes = (patch.cells + (1 if patch.chunk == taps else 2) * rows * THREADS) * item
+    plane_bytes = (patch.cells + (1 if patch.chunk == taps else 2) * patch.rows * THREADS) * item
     mask_bytes = masked * patch.cells * item
     most = min(max((SHARED_BYTES - mask_bytes) // plane_bytes, 1), MAX_PLANES)
     planes = ceil_div(channels, ceil_div(channels, most))

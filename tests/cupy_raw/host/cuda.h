@@ -4,7 +4,7 @@
 
 #define DEVICE inline
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define threadIdx host::thread_index()
 #define blockIdx host::block_index()
 #define gridDim host::grid_size()

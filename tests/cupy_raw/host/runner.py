@@ -50,19 +50,24 @@ class HostBackend:
 
     def launch(self, launch, arguments):
         self.kernels_run.add(launch.kernel)
-        constants = [int(n) for _, value in launch.kernel.constants for n in np.ravel(value)]
-        with _ONE_AT_A_TIME:
-            failure = build.entry(launch.kernel, self.sanitizer, self.fault)(
-                _c_array(ctypes.c_int, constants),
-                len(arguments),
-                _c_array(ctypes.c_void_p, [argument.ctypes.data for argument in arguments]),
-                _c_array(ctypes.c_int, [argument.nbytes for argument in arguments]),
-                build.Dimensions(*launch.grid),
-                launch.shared_bytes,
-                self.backwards,
-            )
-        if failure:
-            raise LaunchError(f"{launch.kernel.name}: {failure.decode()}")
+        options = (self.sanitizer, self.fault, self.backwards)
+        run_on_host(launch.kernel, launch.grid, launch.shared_bytes, arguments, *options)
+
+
+def run_on_host(kernel, grid, shared_bytes, arguments, sanitizer="", fault=None, backwards=False):
+    constants = [int(n) for _, value in kernel.constants for n in np.ravel(value)]
+    with _ONE_AT_A_TIME:
+        failure = build.entry(kernel, sanitizer, fault)(
+            _c_array(ctypes.c_int, constants),
+            len(arguments),
+            _c_array(ctypes.c_void_p, [argument.ctypes.data for argument in arguments]),
+            _c_array(ctypes.c_int, [argument.nbytes for argument in arguments]),
+            build.Dimensions(*grid),
+            shared_bytes,
+            backwards,
+        )
+    if failure:
+        raise LaunchError(f"{kernel.name}: {failure.decode()}")
 
 
 def _c_array(kind, values):

@@ -10,6 +10,8 @@
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+// Left to itself, the compiler spills a few registers of the largest kernels to fit a third block.
+#define LARGE_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
 constexpr int THREADS = 128;
 constexpr int WARP = 32;

@@ -6,14 +6,14 @@
 // writes the block's HEIGHT channels there.
 #include "dense.cuh"
 
-KERNEL conv(Extent extent, Channels channels, Image<const Stored> x, Image<const Real> mask,
-            Stack<const Real> kernel, const Operand* packed, const Real* bias, Image<Stored> y) {
+KERNEL conv(Extent extent, Image<const Stored> x, Image<const Real> mask, Stack<const Real> kernel,
+            const Operand* packed, const Real* bias, Image<Stored> y) {
   Index block = block_index();
-  const Index row_tile = take(block, channels.row_tiles), group = take(block, channels.groups);
+  const Index row_tile = take(block, ROW_TILES), group = take(block, GROUPS);
   const Point residue = take(block, extent.residues);
   const Phase phase(extent, residue);
   const Pixel pixel(extent, residue, block * THREADS + threadIdx.x);
-  const Index first_tile = (group * Index(channels.row_tiles) + row_tile) * WINDOW.volume();
+  const Index first_tile = (group * ROW_TILES + row_tile) * WINDOW.volume();
 
   // Taps are the inner loop: they read nearly the same cache lines.
   const int taps = phase.count.volume();
@@ -21,18 +21,18 @@ KERNEL conv(Extent extent, Channels channels, Image<const Stored> x, Image<const
   AdaptedStrip strip;
   Product product;
   product.run(
-      Index(channels.slabs) * taps,
+      Index(SLABS) * taps,
       [&](Index step) {
         const Index slab = step / taps;
         const Point u = unflatten(step % taps, phase.count);
         const Index tile = first_tile + flatten(phase.tap(u), WINDOW);
-        weights.fetch(packed, tile * Index(channels.slabs) + slab);
-        strip.fetch(extent, phase, channels, x, mask, kernel, pixel, u, group, slab);
+        weights.fetch(packed, tile * SLABS + slab);
+        strip.fetch(extent, phase, x, mask, kernel, pixel, u, group, slab);
       },
       [&] { weights.commit(), commit_column(strip); }, [](Index) {});
 
-  const Index first = group * Index(channels.outputs) + row_tile * HEIGHT;
-  const int count = pixel.inside ? at_most(HEIGHT, channels.outputs - row_tile * HEIGHT) : 0;
+  const Index first = group * OUTPUTS + row_tile * HEIGHT;
+  const int count = pixel.inside ? share_of(OUTPUTS, row_tile * HEIGHT, HEIGHT) : 0;
   product.drain([&](int o, const Real* sums) {
     if (o >= count) return;
     Stored* cell = &y(pixel.item, first + o, pixel.position);

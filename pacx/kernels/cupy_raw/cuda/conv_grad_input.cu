@@ -5,28 +5,28 @@
 //     grad_K[n,h,t,q] = sum over the head's channels of x[n,c,i] * Z
 //
 // A present tap (t,q) reads exactly one i, so the thread that owns input i writes both. Rows are
-// input channels, in segments that lie within one head and one group.
+// input channels, in pieces of SEGMENT that lie within one head and one group.
 #include "dense.cuh"
 
-KERNEL conv_grad_input(Extent extent, Channels channels, Field heads, Field segment,
-                       Image<const Stored> x, Image<const Real> mask, Stack<const Real> kernel,
-                       const Operand* packed, Image<const Stored> grad_y, Image<Result> grad_x,
-                       Stack<Real> grad_kernel, Field add) {
+LARGE_KERNEL conv_grad_input(Extent extent, Image<const Stored> x, Image<const Real> mask,
+                             Stack<const Real> kernel, const Operand* packed,
+                             Image<const Stored> grad_y, Image<Result> grad_x,
+                             Stack<Real> grad_kernel, Field add) {
   Index block = block_index();
-  const Index head = take(block, heads);
+  const Index head = take(block, Field(GROUPS) * INPUTS / PER_HEAD);
   const Point residue = take(block, extent.residues);
   const Phase phase(extent, residue);
   const Pixel pixel(extent, residue, block * THREADS + threadIdx.x);
-  const Index n = pixel.item, slabs = channels.slabs, row_tiles = channels.row_tiles;
+  const Index n = pixel.item;
   const bool visible = pixel.inside && (!MASKED || mask(n, 0, pixel.position) != 0);
-  const Index tiles = Index(channels.per_head) / Index(segment) * row_tiles;
+  const bool readable = visible && grad_kernel.data;
+  const Index tiles = PER_HEAD / SEGMENT * ROW_TILES;
 
   ROLLED for (Index part = 0; part < tiles; ++part) {
-    const Index tile = head * tiles + part, row = tile % row_tiles * HEIGHT;
-    const Index first = tile / row_tiles * Index(segment) + row;
-    const Index first_output = first / Index(channels.inputs) * Index(channels.outputs);
-    const int count = at_most(HEIGHT, segment - row);
-    const int readable = visible && grad_kernel.data ? count : 0;
+    const Index tile = head * tiles + part, row = tile % ROW_TILES * HEIGHT;
+    const Index first = tile / ROW_TILES * SEGMENT + row;
+    const Index first_output = first / INPUTS * OUTPUTS;
+    const int count = share_of(SEGMENT, row, HEIGHT);
 
     Real sums[MAX_HEIGHT];
     UNROLL for (int c = 0; c < HEIGHT; ++c) sums[c] = 0;
@@ -34,21 +34,21 @@ KERNEL conv_grad_input(Extent extent, Channels channels, Field heads, Field segm
     Strip<Stored, MAX_DEPTH> strip;
     Product product;
     product.run(
-        slabs * phase.count.volume(),
+        Index(SLABS) * phase.count.volume(),
         [&](Index step) {
-          const Index slab = step % slabs;
-          const Point u = unflatten(step / slabs, phase.count);
+          const Index slab = step % SLABS;
+          const Point u = unflatten(step / SLABS, phase.count);
           const Point q = phase.source(extent, pixel.position, u);
           const bool present = pixel.inside && within(q, extent.source);
-          const int outputs = present ? at_most(SLAB, channels.outputs - slab * SLAB) : 0;
+          const int outputs = present ? share_of(OUTPUTS, slab * SLAB, SLAB) : 0;
           const Index tap = flatten(phase.tap(u), WINDOW);
-          weights.fetch(packed, (tile * WINDOW.volume() + tap) * slabs + slab);
+          weights.fetch(packed, (tile * WINDOW.volume() + tap) * SLABS + slab);
           strip.fetch(grad_y, n, first_output + slab * SLAB, q, outputs, SLAB);
         },
         [&] { weights.commit(), commit_column(strip); },
         [&](Index step) {
-          if (step % slabs + 1 < slabs) return;  // this tap's Z is not complete
-          const Point u = unflatten(step / slabs, phase.count);
+          if (step % SLABS + 1 < SLABS) return;  // this tap's Z is not complete
+          const Point u = unflatten(step / SLABS, phase.count);
           const Point q = phase.source(extent, pixel.position, u);
           const bool present = pixel.inside && within(q, extent.source);
           const Real k = present ? kernel(n, head, phase.tap(u), q) : 0;
@@ -56,7 +56,7 @@ KERNEL conv_grad_input(Extent extent, Channels channels, Field heads, Field segm
           product.drain([&](int c, const Real* z) {
             if (!present) return;
             Strip<Stored, PIECE> inputs;
-            inputs.fetch(x, n, first + c, pixel.position, readable - c, PIECE);
+            inputs.fetch(x, n, first + c, pixel.position, readable ? count - c : 0, PIECE);
             UNROLL for (int i = 0; i < PIECE; ++i) {
               if (c + i < HEIGHT) sums[c + i] += k * z[i];
               // A row of padding is NaN if grad_y is infinite.

@@ -12,22 +12,23 @@ struct WeightCopies {
   Field copy, group, output, input;  // strides
 };
 
-KERNEL conv_grad_weight(Extent extent, Channels channels, Field column_tiles, Field splits,
-                        Field steps, Image<const Stored> x, Image<const Real> mask,
-                        Stack<const Real> kernel, Image<const Stored> grad_y, WeightCopies copies) {
+KERNEL conv_grad_weight(Extent extent, Field column_tiles, Field splits, Field steps,
+                        Image<const Stored> x, Image<const Real> mask, Stack<const Real> kernel,
+                        Image<const Stored> grad_y, WeightCopies copies) {
   Index block = block_index();
   const Index first_strip = take(block, column_tiles) * WARPS;
-  const Index row = take(block, channels.row_tiles) * HEIGHT, group = take(block, channels.groups);
+  const Index row = take(block, ROW_TILES) * HEIGHT, group = take(block, GROUPS);
   const Point residue = take(block, extent.residues);
   const Phase phase(extent, residue);
-  const Index split = block, taps = phase.count.volume(), strips = taps * Index(channels.slabs);
+  const Index split = block, taps = phase.count.volume(), strips = taps * SLABS;
   if (split >= Index(splits) || first_strip >= strips) return;
 
   const bool busy = first_strip + warp() < strips;
   const Index slab = (first_strip + warp()) / taps;
   const Point u = unflatten((first_strip + warp()) % taps, phase.count);
-  const int outputs = at_most(HEIGHT, channels.outputs - row);
+  const int outputs = share_of(OUTPUTS, row, HEIGHT);
   const int share = HEIGHT / WARPS, first_row = warp() * share;  // of grad_y, for this warp to load
+  const int loaded = OUTPUTS % HEIGHT == 0 ? share : outputs - first_row;
 
   Strip<Stored, MAX_HEIGHT / WARPS> grad;
   AdaptedStrip strip;
@@ -36,11 +37,11 @@ KERNEL conv_grad_weight(Extent extent, Channels channels, Field column_tiles, Fi
       steps,
       [&](Index step) {
         Pixel pixel(extent, residue, (split * Index(steps) + step) * WARP + lane());
-        const int count = pixel.inside ? outputs - first_row : 0;
-        const Index first = group * Index(channels.outputs) + row + first_row;
+        const int count = pixel.inside ? loaded : 0;
+        const Index first = group * OUTPUTS + row + first_row;
         grad.fetch(grad_y, pixel.item, first, pixel.position, count, share);
         pixel.inside &= busy;
-        strip.fetch(extent, phase, channels, x, mask, kernel, pixel, u, group, slab);
+        strip.fetch(extent, phase, x, mask, kernel, pixel, u, group, slab);
       },
       [&] {
         UNROLL for (int o = 0; o < share; ++o)
@@ -51,7 +52,7 @@ KERNEL conv_grad_weight(Extent extent, Channels channels, Field column_tiles, Fi
       [](Index) {});
 
   const Index input = slab * SLAB + lane();
-  const int count = busy && lane() < SLAB && input < Index(channels.inputs) ? outputs : 0;
+  const int count = busy && lane() < SLAB && input < INPUTS ? outputs : 0;
   const Index offset = split * Index(copies.copy) + group * Index(copies.group) +
                        input * Index(copies.input) + flatten(phase.tap(u), WINDOW);
   product.drain([&](int o, const Real* sums) {

@@ -1,14 +1,17 @@
 // What the three kernels of a dense convolution share: pixels, and the factors on their way from
 // global memory to the tiles of product.cuh. Nothing unfolded exists beyond those tiles.
+//
+// Each of GROUPS groups has INPUTS and OUTPUTS channels, and a head has PER_HEAD inputs. The
+// channels along a product's rows make ROW_TILES tiles, and the others SLABS pieces of SLAB.
 #pragma once
 #include "phase.cuh"
 #include "product.cuh"
 
-struct Channels {
-  Field groups, inputs, outputs;  // the last two of one group
-  Field per_head;
-  Field row_tiles, slabs;  // how many tiles cover the product's rows, and its other channels
-};
+// How many of `total` channels a piece of `size` holds, from `first` on. Where the pieces are all
+// whole, this is a constant, and the code for a partial one vanishes.
+DEVICE int share_of(Index total, Index first, int size) {
+  return total % size == 0 ? size : at_most(size, total - first);
+}
 
 // The pixels of a phase are counted through the whole batch, so small pictures fill tiles too.
 struct Pixel {
@@ -49,16 +52,15 @@ struct AdaptedStrip {
   Strip<Stored, MAX_DEPTH> x;
   Real k[MAX_DEPTH];  // only the first is used unless MANY_HEADS
 
-  DEVICE void fetch(const Extent& extent, const Phase& phase, const Channels& channels,
-                    const Image<const Stored>& image, const Image<const Real>& mask,
-                    const Stack<const Real>& kernel, const Pixel& pixel, Point u, Index group,
-                    Index slab) {
-    const Index n = pixel.item, first = group * Index(channels.inputs) + slab * SLAB;
+  DEVICE void fetch(const Extent& extent, const Phase& phase, const Image<const Stored>& image,
+                    const Image<const Real>& mask, const Stack<const Real>& kernel,
+                    const Pixel& pixel, Point u, Index group, Index slab) {
+    const Index n = pixel.item, first = group * INPUTS + slab * SLAB;
     const Point i = phase.source(extent, pixel.position, u);
     const bool present = pixel.inside && within(i, extent.source);
-    const int count = present ? at_most(SLAB, channels.inputs - slab * SLAB) : 0;
+    const int count = present ? share_of(INPUTS, slab * SLAB, SLAB) : 0;
     UNROLL for (int c = 0; c < (MANY_HEADS ? SLAB : 1); ++c) {
-      const Index head = MANY_HEADS ? (first + c) / Index(channels.per_head) : 0;
+      const Index head = MANY_HEADS ? (first + c) / PER_HEAD : 0;
       k[c] = c < count ? kernel(n, head, phase.tap(u), pixel.position) : 0;
     }
     const bool hidden = MASKED && present && mask(n, 0, i) == 0;

@@ -35,6 +35,7 @@ template <class T> struct Sums {
   }
 
   DEVICE void multiply() {
+    __syncwarp();  // the warp acts as one, and its threads may have parted over their loads
     UNROLL for (int k = 0; k < DEPTH; k += 2 * Pack::LENGTH) {
       ColumnFragment<T> columns[2];
       UNROLL for (int j = 0; j < 2; ++j)

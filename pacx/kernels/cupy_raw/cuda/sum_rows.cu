@@ -1,17 +1,17 @@
 // Adds the rows of a table in a fixed order:  result[split][j] = sum(r) table[r * pitch + j]
 //
 // With no rows it writes zeros, and with one it converts. A block takes `width` columns, a power
-// of two, of every `splits`-th group of rows. The first of a column's threads writes it.
+// of two, in every `leap`, and every `splits`-th group of rows. A column's first thread writes it.
 #include "common.cuh"
 
 KERNEL sum_rows(const Real* table, Field rows, Field pitch, Field columns, Field width,
-                Field splits, Result* result, Field add) {
+                Field splits, Field leap, Result* result, Field add) {
   Real* sums = reinterpret_cast<Real*>(shared_memory());
   const int thread = threadIdx.x, depth = THREADS / int(width);
-  Index block = blockIdx.x;
+  Index block = block_index();
   const Index split = take(block, splits);
-  const Index leap = Index(gridDim.x) / Index(splits) * Index(width);
-  for (Index first = block * Index(width); first < Index(columns); first += leap) {
+  if (block * Index(width) >= Index(leap)) return;
+  for (Index first = block * Index(width); first < Index(columns); first += Index(leap)) {
     const Index column = first + thread % int(width);
     Real sum = 0;
     if (column < Index(columns))

@@ -9,7 +9,7 @@
 
 // Bounds on arrays in registers. Loops over them unroll, and what they leave unused vanishes.
 constexpr int MAX_SLOTS = 128;
-constexpr int MAX_ROWS = 4;
+constexpr int MAX_ROWS = 2;
 constexpr int MAX_PLANES = 8;
 
 #define ONE_CHUNK (CHUNKS.volume() == 1)

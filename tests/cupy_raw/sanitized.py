@@ -1,0 +1,35 @@
+"""Runs kernels under a sanitizer. It needs a process that started with the sanitizer's library.
+
+python -m tests.cupy_raw.sanitized address                all the edge cases
+python -m tests.cupy_raw.sanitized thread CASE OLD NEW    one forward, with its text edited
+"""
+
+import os
+import sys
+
+from pacx.kernels.cupy_raw.plan import Target
+from pacx.testing import assert_matches_reference
+from tests.cupy_raw.cases import edge_cases, in_dtype
+from tests.cupy_raw.host.runner import HostBackend, installed
+
+
+def run_all(sanitizer):
+    backend = HostBackend(Target(90, band_elements=(2500, 2500)), sanitizer)
+    with installed(backend) as name:
+        for function, arguments in edge_cases().values():
+            assert_matches_reference(function, **in_dtype(arguments, "float32"), backend=name)
+        # Half types take other paths through the matrix products.
+        function, arguments = edge_cases()["phases, heads and groups"]
+        assert_matches_reference(function, **in_dtype(arguments, "float16"), backend=name)
+    print(*sorted({kernel.name for kernel in backend.kernels_run}))
+
+
+def run_faulty(sanitizer, case, old, new):
+    function, arguments = edge_cases()[case]
+    with installed(HostBackend(sanitizer=sanitizer, fault=(old, new))) as name:
+        function(**in_dtype(arguments, "float32"), backend=name)
+
+
+if __name__ == "__main__":
+    del os.environ["LD_PRELOAD"]  # g++ is not what is being tested
+    (run_all if len(sys.argv) == 2 else run_faulty)(*sys.argv[1:])

@@ -85,6 +85,7 @@ def run(args: argparse.Namespace) -> int:
     low, guide = to_backend(scene.low, backend), to_backend(scene.guide, backend)
     (height, width), (rows, columns) = scene.truth.shape, low.shape
     print(f"Upsampling a disparity map from {columns} x {rows} to {width} x {height}")
+    print("The first run on a machine also compiles the kernels, which takes a while.")
     print(f"backend        {backend}", flush=True)
 
     times = []

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _QUIET_SECONDS = 1.0
+_PATIENCE_SECONDS = 3.0
 
 
 @contextmanager
@@ -26,8 +28,18 @@ def progress(label: str, quiet: bool) -> Iterator[Callable[[float], None]]:
         sys.stderr.write(f"\r{line}" if terminal else f"{line}\n")
         sys.stderr.flush()
 
+    # The first strip can be long in coming, above all while the kernels compile.
+    opening = threading.Timer(_PATIENCE_SECONDS, report, [0.0])
+    opening.start()
+
+    def report_strip(done: float) -> None:
+        opening.cancel()
+        report(done)
+
     try:
-        yield report
+        yield report_strip
     finally:
+        opening.cancel()
+        opening.join()
         if shown and terminal:
             sys.stderr.write("\n")

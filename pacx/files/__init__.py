@@ -5,8 +5,10 @@ Each format is a module with `read`, `write` and `objection`, which imports its 
 
 from __future__ import annotations
 
+import logging
 import os
 import secrets
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,7 +35,8 @@ def read(path: Path, max_pixels: int = MAX_PIXELS) -> Picture:
             )
         file.seek(0)
         try:
-            picture = format.read(file, max_pixels)
+            with _strict_and_quiet():
+                picture = format.read(file, max_pixels)
         except (ImportError, MemoryError, OverflowError):
             raise
         except Exception as error:  # decoders raise errors of every kind on damaged data
@@ -77,6 +80,33 @@ def write(path: Path, picture: Picture) -> None:
     check_destination(path)
     with _naming(path), _replacing(Path(os.path.realpath(path))) as file:
         format.write(file, picture)
+
+
+@contextmanager
+def _strict_and_quiet() -> Iterator[None]:
+    """Drops the decoders' remarks on metadata, and raises the errors that they only log.
+
+    Given a broken chain of pages, tifffile would carry on with fewer.
+    """
+    errors: list[str] = []
+
+    def intercept(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.ERROR:
+            errors.append(record.getMessage())
+        return False
+
+    loggers = [logging.getLogger(name) for name in ("tifffile", "imagecodecs")]
+    for logger in loggers:
+        logger.addFilter(intercept)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(intercept)
+    if errors:
+        raise ValueError(errors[0])
 
 
 @contextmanager

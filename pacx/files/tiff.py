@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from math import prod
 from typing import Any, BinaryIO
 
@@ -21,7 +18,7 @@ SIGNATURES: tuple[bytes, ...] = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 def read(file: BinaryIO, max_pixels: int) -> Picture:
     import tifffile
 
-    with _strict(), tifffile.TiffFile(file) as tiff:
+    with tifffile.TiffFile(file) as tiff:
         series = tiff.series[0]
         # Pages written one by one are each a series of their own, and together a volume.
         pages = [s for s in tiff.series if (s.shape, s.dtype) == (series.shape, series.dtype)]
@@ -70,26 +67,6 @@ def _unmultiplied(samples: NDArray[Any]) -> NDArray[Any]:
     if samples.dtype.kind != "f":
         colours = colours.round().clip(None, full)
     return np.concatenate([colours.astype(samples.dtype), alpha], axis=-1)
-
-
-@contextmanager
-def _strict() -> Iterator[None]:
-    """tifffile logs a broken chain of pages and carries on with fewer. That is an error here."""
-    errors: list[str] = []
-
-    def intercept(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.ERROR:
-            errors.append(record.getMessage())
-        return False
-
-    logger = logging.getLogger("tifffile")
-    logger.addFilter(intercept)
-    try:
-        yield
-    finally:
-        logger.removeFilter(intercept)
-    if errors:
-        raise ValueError(errors[0])
 
 
 def write(file: BinaryIO, picture: Picture) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from pacx.geometry import Shape
 from pacx.image.operands import Operands, restore
 from pacx.image.spread import sample, spread
-from pacx.image.toolkit import Toolkit, dtype_of, is_lazy, toolkit_of
+from pacx.image.toolkit import Toolkit, dtype_of, is_lazy, on_device_of, toolkit_of
 from pacx.problem import FLOAT_DTYPES, Array
 
 Region = tuple[slice, ...]  # one span of the result per spatial axis
@@ -60,7 +60,8 @@ class Job(NamedTuple):
     def run(self) -> Array:
         if any(is_lazy(array) for array in self.operands):
             return restore(self._lazily(), self.channel_axis)
-        return restore(self._strip(self._with_sigma(), self._whole()), self.channel_axis)
+        with on_device_of(self.operands.image):
+            return restore(self._strip(self._with_sigma(), self._whole()), self.channel_axis)
 
     def run_in_strips(self, pixels: int, report: Callable[[float], None]) -> Array:
         """The same result, about `pixels` at a time, telling `report` the share that is done."""

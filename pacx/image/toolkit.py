@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,11 @@ def toolkit_of(name: str, array: Array) -> Toolkit:
     raise TypeError(
         f"{name} must be an array of NumPy, CuPy, PyTorch, JAX or Dask, got {type_name(array)}"
     )
+
+
+def on_device_of(array: Array) -> AbstractContextManager[Any]:
+    """CuPy computes on its current device, which need not be the array's."""
+    return array.device if _is_instance(array, "cupy", "ndarray") else nullcontext()
 
 
 def is_lazy(array: Array) -> bool:

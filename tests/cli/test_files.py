@@ -180,14 +180,17 @@ def test_a_file_cut_anywhere_is_refused_quietly(name, capfd):
     assert capfd.readouterr().err == ""
 
 
-def huge_png():
-    def chunk(content):
-        return (
-            struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
-        )
+def grey_png(side, interlaced=False, rows=b""):
+    header = b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, interlaced)
+    chunks = [header, b"IDAT" + zlib.compress(rows), b"IEND"]
+    framed = [struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
-    header = b"IHDR" + struct.pack(">IIBBBBB", 60000, 60000, 8, 0, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT") + chunk(b"IEND")
+
+def test_an_interlaced_png_is_read_with_no_remark(caplog):
+    Path("a.png").write_bytes(grey_png(2, True, bytes([0, 10, 0, 20, 0, 30, 40])))
+    assert_array_equal(read("a.png").values, [[10, 20], [30, 40]])
+    assert not caplog.records
 
 
 def huge_npy():
@@ -199,7 +202,12 @@ def huge_npy():
 
 @pytest.mark.parametrize(
     "content",
-    [huge_png(), huge_npy(), b"Pf\n60000 60000\n-1\n", struct.pack("<4sii", b"PIEH", 60000, 60000)],
+    [
+        grey_png(60000),
+        huge_npy(),
+        b"Pf\n60000 60000\n-1\n",
+        struct.pack("<4sii", b"PIEH", 60000, 60000),
+    ],
     ids=["png", "npy", "pfm", "flo"],
 )
 def test_a_huge_size_is_refused_from_the_header(content):

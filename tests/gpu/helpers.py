@@ -1,6 +1,7 @@
 """One layer to run, and streams that work the same for each framework."""
 
 import contextlib
+import gc
 import importlib
 import threading
 
@@ -79,6 +80,16 @@ def side_stream():
 
 
 @contextlib.contextmanager
+def no_collection():
+    """Freeing an earlier test's Numba array would wait for the whole device."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@contextlib.contextmanager
 def held(stream):
     """No work queued on the stream inside this block runs before its end.
 
@@ -93,7 +104,8 @@ def held(stream):
     stream.launch_host_func(hold, None)
     assert entered.wait(timeout=30)
     try:
-        yield
+        with no_collection():
+            yield
     finally:
         released.set()
         stream.synchronize()

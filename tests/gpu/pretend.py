@@ -76,7 +76,7 @@ class Stream:
 
     def __init__(self, non_blocking=False, null=False):
         self.ptr, self.device = 0 if null else next(handles), current.device
-        self.worker, self.errors, self.captured = ThreadPoolExecutor(1), [], None
+        self.worker, self.pending, self.captured = ThreadPoolExecutor(1), [], None
         streams[self.ptr] = self
 
     def submit(self, work):
@@ -84,18 +84,14 @@ class Stream:
         if self.captured is not None:
             self.captured.append(work)
         elif self.ptr:
-            self.worker.submit(work).add_done_callback(self._note)
+            self.pending.append(self.worker.submit(work))
         else:
             work()
 
-    def _note(self, future):
-        if future.exception():
-            self.errors.append(future.exception())
-
     def synchronize(self):
         assert self.captured is None, "a wait during capture"
-        self.worker.submit(int).result()
-        assert not self.errors
+        for work in list(self.pending):
+            work.result()
 
     def launch_host_func(self, callback, arg):
         self.submit(partial(callback, arg))

@@ -1,5 +1,7 @@
 """What goes in and what comes out: kinds, dtypes, strides and awkward sizes."""
 
+import weakref
+
 import cupy
 import numpy as np
 import pytest
@@ -7,7 +9,14 @@ import pytest
 import pacx
 from pacx import kernels
 from pacx.testing import assert_matches_reference
-from tests.gpu.helpers import assert_step_of, framework, layer_inputs, put, train_step
+from tests.gpu.helpers import (
+    assert_step_of,
+    framework,
+    layer_inputs,
+    no_collection,
+    put,
+    train_step,
+)
 
 
 def normal(*shape):
@@ -27,6 +36,16 @@ def test_the_kernels_work_on_the_callers_own_memory(target, monkeypatch):
     y = pacx.conv(**arrays, backend=target.backend)
     assert type(y) is type(arrays["x"])
     assert seen == {name: target.adapter.view(a).address for name, a in (arrays | {"y": y}).items()}
+
+
+def test_a_warm_call_keeps_no_array_alive(target):
+    train_step(target.backend, **put(target, layer_inputs(0)))
+    with no_collection():
+        inputs = put(target, layer_inputs(0))
+        results = train_step(target.backend, **inputs)
+        references = [weakref.ref(array) for array in (*inputs.values(), *results.values())]
+        del inputs, results
+        assert not any(reference() is not None for reference in references)
 
 
 def test_sliced_arrays(target):

@@ -3,6 +3,8 @@
 The indices are the kernels' matter, so one framework is enough.
 """
 
+import gc
+
 import cupy
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ SIDE, COUNT = 2048, 513  # the last of COUNT pictures starts at element 2^31
 @pytest.fixture(autouse=True)
 def free_memory():
     yield
+    gc.collect()
     cupy.get_default_memory_pool().free_all_blocks()
 
 

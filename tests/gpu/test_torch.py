@@ -13,6 +13,7 @@ from tests.gpu.helpers import (
     assert_step_of,
     held,
     layer_inputs,
+    no_collection,
     overwrite,
     put,
     running_on,
@@ -57,7 +58,7 @@ def test_a_torch_graph_replays_with_new_data(on_torch):
     with running_on(on_torch, stream, arrays):
         autograd_step(on_torch.backend, **arrays)
         stream.synchronize()
-        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        with no_collection(), torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
             results = autograd_step(on_torch.backend, **arrays)
         for seed in (1, 2):
             fresh = put(on_torch, layer_inputs(seed))

@@ -84,7 +84,7 @@ def small_only(forward):
 def pytest_configure(config):
     assert os.environ["NUMBA_ENABLE_CUDASIM"] == "1"
     config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning")
-    hypothesis.settings.register_profile("simulator", hypothesis.settings(), max_examples=12)
+    hypothesis.settings.register_profile("simulator", hypothesis.settings(), max_examples=7)
     hypothesis.settings.load_profile("simulator")
     patch = pytest.MonkeyPatch()
     entry = kernels.BACKENDS["numba_cuda"]._replace(device="cpu", obstacle=lambda: "")

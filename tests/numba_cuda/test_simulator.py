@@ -24,5 +24,5 @@ def test_the_common_suite_in_small_reaches_every_kernel():
         PACX_TEST_BACKENDS="numba_cuda",
     )
     launched = re.search("kernels launched: (.*)", output)[1].split()
-    # Only the adapter of Numba's arrays fills; the pretend GPU runs that.
-    assert {*launched, "fill"} == {kernel.__name__ for kernel in plans.KERNELS}
+    # These two mostly serve Numba's arrays, which the pretend GPU runs.
+    assert {*launched, "copy", "fill"} == {kernel.__name__ for kernel in plans.KERNELS}

@@ -17,10 +17,18 @@ _compiled: dict[tuple[Any, ...], Any] = {}
 
 def run(launches: Iterable[Launch], ordinal: int, stream: int) -> None:
     """Queues the launches on the stream with this handle, and returns without waiting."""
+    arrays: dict[tuple[Any, ...], Any] = {}  # wrapping is slow, and launches share most buffers
+
+    def as_array(buffer: Buffer) -> Any:
+        key = (buffer.address, buffer.shape, buffer.strides, buffer.dtype)
+        if key not in arrays:
+            arrays[key] = _device_array(buffer)
+        return arrays[key]
+
     with cuda.gpus[ordinal]:
         queue = cuda.external_stream(stream)
         for launch in launches:
-            arguments = with_arrays(launch.arguments, _device_array)
+            arguments = with_arrays(launch.arguments, as_array)
             _compile(launch)[launch.blocks, THREADS_PER_BLOCK, queue](*arguments)
 
 

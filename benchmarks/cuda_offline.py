@@ -80,7 +80,7 @@ def compile_kernel(kernel: Kernel, architecture: int) -> Compiled:
     _, program = nvrtc.nvrtcCreateProgram(text, b"kernel.cu", 0, [], [])
 
     def fetch(what: str) -> bytes:
-        data = b" " * getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1]
+        data: bytes = b" " * getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1]
         getattr(nvrtc, f"nvrtcGet{what}")(program, data)
         return data
 

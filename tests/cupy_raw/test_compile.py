@@ -23,9 +23,10 @@ PRODUCTS = {"conv", "conv_grad_input", "conv_grad_weight"}
 SHARED_BYTES = 48 * 1024
 
 
-def small_calls(length):
+def small_calls(length, dilation):
     """They reach every kernel, with most options on and windows that compile quickly."""
-    pictures = {"x": shaped(2, 6, length), "guide": shaped(2, 2, length), "padding": 1}
+    pictures = {"x": shaped(2, 6, length), "guide": shaped(2, 2, length)}
+    pictures |= {"padding": dilation, "dilation": dilation}
     mask = {"mask": shaped(2, 1, length), "return_mask": True}
     power = pacx.InversePower([0.1, 0.2], shaped(2), asymmetric=True, channel_wise=True)
     dense = {"weight": shaped(6, 6, 3), "bias": shaped(6), "affinity": power, "normalize": True}
@@ -37,10 +38,10 @@ def small_calls(length):
     yield pacx.pool, pictures | given | {"kernel_size": 3}
 
 
-def small_launches(precision, architecture, length=40):
+def small_launches(precision, architecture, length=40, dilation=1):
     return [
         launch
-        for call in small_calls(length)
+        for call in small_calls(length, dilation)
         for planned in plan_call(*call, precision, architecture)
         for launch in planned.plan.launches
     ]
@@ -69,7 +70,8 @@ def test_every_kernel_compiles(architecture):
     """In the short form, architectures take turns at precisions, options and 64-bit indices."""
     turn = ARCHITECTURES.index(architecture)
     for precision in EVERY_PRECISION if ALL else [EVERY_PRECISION[turn % 5]]:
-        launches = small_launches(precision, architecture, 2**28 if turn == 5 else 40)
+        length, dilation = 2**28 if turn == 5 else 40, 3001 if turn in (1, 4) else 1
+        launches = small_launches(precision, architecture, length, dilation)
         by_name = {launch.kernel.name: launch for launch in launches[:: (-1) ** turn]}
         assert by_name.keys() == KERNELS
         for launch in launches if ALL else by_name.values():

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pacx
-from pacx.kernels.cupy_raw import builder, operators
+from pacx.kernels.cupy_raw import builder, operators, tiles
 from pacx.kernels.cupy_raw.plan import Target
 from pacx.testing import assert_matches_reference
 from tests import targets
@@ -81,6 +81,18 @@ def test_any_call_in_bands_matches_the_reference(call, pieces):
     lead = arguments.get("x", arguments["guide"])
     elements = max(lead.size * 3 // pieces, 200)
     compare(HostBackend(Target(90, band_elements=(elements, elements))), function, arguments)
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(calls(dtypes=("float64",), largest=(30, 6, 2)), st.sampled_from([2, 4, 16]))
+def test_any_call_in_chunks_matches_the_reference(call, taps):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(operators, "_plan", operators._plan.__wrapped__)
+        patch.setattr(tiles, "TAP_BYTES", 8 * taps)
+        patch.setattr(tiles, "ROWS_TAP_BYTES", 8 * taps)
+        patch.setattr(tiles, "MAX_CELLS", 300)
+        patch.setattr(tiles, "SHARED_BYTES", 12 * 1024)
+        compare(HostBackend(), *call)
 
 
 def test_a_half_gradient_is_rounded_once_however_many_bands_add_to_it():

@@ -106,8 +106,7 @@ class Builder:
         rows_at_once = 16 * THREADS // width
         splits = min(rows // rows_at_once, BUSY_BLOCKS // ceil_div(result.size, width))
         if splits > 1:
-            sums = self.scratch("split sums", (result.size,))
-            self.scratch("split sums", (splits, result.size))
+            sums = self.scratch("split sums", (splits, result.size))
             self._sum_rows(source, rows, pitch, sums, splits, add=False)
             source, rows, pitch = pointer(sums), splits, result.size
         self._sum_rows(source, rows, pitch, result, 1, add=result.name in self._summed)
@@ -116,11 +115,13 @@ class Builder:
     def _sum_rows(
         self, table: Argument, rows: int, pitch: int, result: Layout, splits: int, add: bool
     ) -> None:
+        """Writes `result` as `splits` rows, each the sum of a share of the table's."""
         if result.span != result.size or min(result.strides, default=0) < 0:
             raise ValueError(f"{result.name} has strides {result.strides}, expected no gaps")
-        width = _width(result.size)
-        tiles = min(ceil_div(result.size, width), 16 * BUSY_BLOCKS)
-        shape = (rows, pitch, result.size, width, splits, tiles * width)
+        columns = result.size // splits
+        width = _width(columns)
+        tiles = min(ceil_div(columns, width), 16 * BUSY_BLOCKS)
+        shape = (rows, pitch, columns, width, splits, tiles * width)
         blocks, arguments = splits * tiles, (table, *shape, pointer(result), add)
         shared_bytes = THREADS * ITEM_BYTES[self.real]
         self.launch("sum_rows", blocks, arguments, None, shared_bytes, Result=result.dtype)

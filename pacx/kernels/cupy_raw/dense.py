@@ -27,17 +27,17 @@ def operand_type(builder: Builder) -> str:
 
 
 class Split(NamedTuple):
-    """Channels in `count` pieces of `length`, and that rounded up to a tile's `size`."""
+    """Channels in `pieces` of `length`, and that rounded up to a tile's `size`."""
 
-    count: int
+    pieces: int
     length: int
     size: int
 
     @classmethod
     def of(cls, channels: int, most: int, unit: int) -> Split:
-        count = ceil_div(channels, most)
-        length = ceil_div(channels, count)
-        return cls(count, length, ceil_div(length, unit) * unit)
+        pieces = ceil_div(channels, most)
+        length = ceil_div(channels, pieces)
+        return cls(pieces, length, ceil_div(length, unit) * unit)
 
 
 class Dense:
@@ -71,11 +71,13 @@ class Dense:
     def forward(self, band: Band, kernel: View, y: View) -> None:
         rows, slabs, cover = self.output_rows, self.input_slabs, _pixels(band.map)
         arguments = (
-            *(cover.extent, *self._adapted(band, kernel)),
-            *(pointer(self._by_output), pointer(self.builder.arrays.get("bias"))),
+            cover.extent,
+            *self._adapted(band, kernel),
+            pointer(self._by_output),
+            pointer(self.builder.arrays.get("bias")),
             y.cropped(band.outputs).image(),
         )
-        blocks = rows.count * self.groups * cover.phases * ceil_div(cover.tiles, THREADS)
+        blocks = rows.pieces * self.groups * cover.phases * ceil_div(cover.tiles, THREADS)
         self._launch("conv", band.map, blocks, arguments, rows, slabs)
 
     def backward(
@@ -94,8 +96,12 @@ class Dense:
             cover = _pixels(adjoint)
             arguments = (
                 cover.extent,
-                *(*self._adapted(band, kernel), pointer(self._by_input), grad_y.image()),
-                *(grad_x.cropped(band.inputs).image(), grad_kernel.stack(), add),
+                *self._adapted(band, kernel),
+                pointer(self._by_input),
+                grad_y.image(),
+                grad_x.cropped(band.inputs).image(),
+                grad_kernel.stack(),
+                add,
             )
             blocks = self.heads * cover.phases * ceil_div(cover.tiles, THREADS)
             result = grad_x.dtype or self.builder.stored
@@ -114,8 +120,8 @@ class Dense:
 
     def _grad_weight(self, band: Band, kernel: View, grad_y: View, result: Layout) -> None:
         rows, slabs, cover = self.output_rows, Split.of(self.inputs, WARP, 1), _pixels(band.map)
-        column_tiles = ceil_div(prod(map(phase_taps, band.map.axes)) * slabs.count, WARPS)
-        blocks = column_tiles * rows.count * self.groups * cover.phases
+        column_tiles = ceil_div(prod(map(phase_taps, band.map.axes)) * slabs.pieces, WARPS)
+        blocks = column_tiles * rows.pieces * self.groups * cover.phases
         most = min(ceil_div(BUSY_BLOCKS, blocks), ceil_div(MAX_COPY_ELEMENTS, result.size))
         steps = max(ceil_div(cover.tiles, most * WARP), min(ceil_div(cover.tiles, WARP), 8))
         splits = ceil_div(cover.tiles, steps * WARP)
@@ -124,8 +130,13 @@ class Dense:
             self.builder.zero(copies)  # the taps of a phase with no output have no writer
         strides = (result.size, self.group_stride, self.output_stride, self.input_stride)
         arguments = (
-            *(cover.extent, column_tiles, splits, steps),
-            *(*self._adapted(band, kernel), grad_y.image(), (copies.address(), *strides)),
+            cover.extent,
+            column_tiles,
+            splits,
+            steps,
+            *self._adapted(band, kernel),
+            grad_y.image(),
+            (copies.address(), *strides),
         )
         slabs = slabs._replace(size=WARP)  # here the depth is a pixel for each lane
         self._launch("conv_grad_weight", band.map, blocks * splits, arguments, rows, slabs)
@@ -147,7 +158,7 @@ class Dense:
         self, sizes: tuple[int, ...], rows: Split, slabs: Split, strides: tuple[int, ...]
     ) -> Layout:
         builder, taps = self.builder, self.builder.problem.geometry.taps
-        tiles = (rows.count, slabs.count, rows.size, slabs.size)
+        tiles = (rows.pieces, slabs.pieces, rows.size, slabs.size)
         packed = builder.scratch("packed weight", (sizes[0], taps, *tiles), self.operand)
         shape = (*sizes, taps, *tiles, slabs.length, *strides)
         arguments = (shape, pointer(builder.arrays["weight"]), pointer(packed))
@@ -155,7 +166,7 @@ class Dense:
         builder.launch("pack_weight", blocks, arguments, Operand=self.operand)
         return packed
 
-    def _adapted(self, band: Band, kernel: View) -> tuple[Argument, ...]:
+    def _adapted(self, band: Band, kernel: View) -> tuple[Argument, Argument, Argument]:
         x, mask = self.x.cropped(band.inputs), self.mask.cropped(band.inputs)
         return x.image(), mask.image(), kernel.stack()
 
@@ -179,9 +190,9 @@ class Dense:
             "OUTPUTS": self.outputs,
             "PER_HEAD": self.per_head,
             "SEGMENT": self.segment,
-            "ROW_TILES": rows.count,
+            "ROW_TILES": rows.pieces,
             "HEIGHT": rows.size,
-            "SLABS": slabs.count,
+            "SLABS": slabs.pieces,
             "SLAB": slabs.length,
             "DEPTH": slabs.size,
             "WARP_BYTES": warp_bytes,

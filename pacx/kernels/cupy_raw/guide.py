@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from math import prod
 
-from pacx.geometry import Shape
 from pacx.kernels.cupy_raw import affinity, tiles
 from pacx.kernels.cupy_raw.arguments import ABSENT, Layout, View, partials, pointer
 from pacx.kernels.cupy_raw.bands import Band, Map, whole
@@ -90,7 +89,9 @@ class GuideStage:
         self._launch(
             "adapt_grad_centres",
             band,
-            *(kernel.stack(), divisors.cropped(band.outputs).image(), grad_kernel.stack()),
+            kernel.stack(),
+            divisors.cropped(band.outputs).image(),
+            grad_kernel.stack(),
             (slope if grad_guide.array else ABSENT).stack(),
             grad_centres.cropped(band.outputs).image(),
             tuple([field for name in affinity.PARAMETERS for field in partials(tables.get(name))]),
@@ -144,8 +145,7 @@ class GuideStage:
 
     def _array(self, name: str) -> Layout | None:
         if name in self.numbers:
-            array = self.builder.put_numbers(name, self.numbers[name].values)
-            return array._replace(shape=self.numbers[name].shape)
+            return self.builder.put_numbers(name, self.numbers[name].values)
         return self.builder.arrays.get(name)
 
     def _parameter(self, name: str) -> Argument:
@@ -166,5 +166,4 @@ class GuideStage:
 
     def _smoothing_band(self, batch: int) -> Band:
         source = self.numbers.get("smoothing") or self.builder.arrays["smoothing"]
-        shape: Shape = source.shape
-        return whole(Map.of(self.geometry.centres(shape), batch))
+        return whole(Map.of(self.geometry.centres(source.shape), batch))

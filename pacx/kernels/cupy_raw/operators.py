@@ -82,7 +82,10 @@ def _backward(builder: Builder) -> None:
     grad_kernel = _Gradient(builder, "kernel", from_zero=True)  # absent taps have no writer
     _apply_stage(builder).backward(
         whole(Map.of(problem.geometry, problem.batch)),
-        *(builder.view("kernel"), grad_y, builder.view("grad_x"), grad_kernel.view),
+        builder.view("kernel"),
+        grad_y,
+        builder.view("grad_x"),
+        grad_kernel.view,
         builder.arrays.get("grad_weight"),
         add=False,
     )

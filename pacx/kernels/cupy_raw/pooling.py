@@ -61,9 +61,16 @@ class Pooling(NamedTuple):
             if prod(band.map.up) > 1:
                 builder.zero(table)  # a block writes only its phase's taps
         arguments = (
-            *(tiling.cover.extent, self.heads, self.channels),
-            *(self.x.cropped(band.inputs).image(), mask.image(), grad_y.image()),
-            *(kernel.stack(), pointer(self.weight), grad_kernel.stack(), partials(table)),
+            tiling.cover.extent,
+            self.heads,
+            self.channels,
+            self.x.cropped(band.inputs).image(),
+            mask.image(),
+            grad_y.image(),
+            kernel.stack(),
+            pointer(self.weight),
+            grad_kernel.stack(),
+            partials(table),
         )
         constants = {**tiling.constants, "UNIFORM": not kernel.array, "WEIGHTED": bool(self.weight)}
         builder.launch(
@@ -92,8 +99,16 @@ class Pooling(NamedTuple):
     ) -> None:
         tiling = self._tiling(mapping, max(self.channels, guide.channels))
         arguments = (
-            *(tiling.cover.extent, self.heads, self.channels, guide.argument(), kernel.stack()),
-            *(pointer(self.weight), source.image(), result.image(), divisors.image(), add),
+            tiling.cover.extent,
+            self.heads,
+            self.channels,
+            guide.argument(),
+            kernel.stack(),
+            pointer(self.weight),
+            source.image(),
+            result.image(),
+            divisors.image(),
+            add,
         )
         constants = {
             **tiling.constants,

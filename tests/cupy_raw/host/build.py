@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 CACHE = Path(tempfile.gettempdir()) / f"pacx-host-kernels-{os.getuid()}"
 COMMON = ("-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-fcf-protection=none")
 SANITIZERS = {
-    "": ("-O2",),
+    "": ("-O1",),
     "address": ("-O0", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
     "thread": ("-O0", "-g1", "-fsanitize=thread"),
 }

@@ -63,7 +63,7 @@ template <class T> struct RegisterSums {
   }
 
   DEVICE void multiply() {
-    _Pragma("unroll 2") for (int pack = 0; pack < PACKS; ++pack) {
+    ROLLED for (int pack = 0; pack < PACKS; ++pack) {
       Vector<T> columns[8];
       UNROLL for (int j = 0; j < 8; ++j)
         columns[j] = pack_at(column_tile<T>(), 4 * j + lane() % 4, pack);

@@ -9,6 +9,7 @@ struct Numbers {
 KERNEL put_numbers(Numbers numbers, Field count, Real* result) {
   // Indexing an argument by a variable would copy all of it to local memory.
   double value = 0;
-  UNROLL for (int i = 0; i < THREADS; ++i) value = i == int(threadIdx.x) ? numbers.values[i] : value;
+  UNROLL for (int i = 0; i < THREADS; ++i)
+    value = i == int(threadIdx.x) ? numbers.values[i] : value;
   if (threadIdx.x < count) result[threadIdx.x] = Real(value);
 }

@@ -48,11 +48,11 @@ def _is_unobserved(tensors: Collection[Tensor]) -> bool:
         for tensor in tensors:
             if tensor.requires_grad:
                 return False
-    if not ops.have_memory(tensors) or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+    if not ops.have_memory(tensors):
         return False
     # Inside torch.func.grad every new tensor is a wrapper, even one made from constants.
     first = next(iter(tensors))
-    return ops.have_memory((first.detach(),)) and not ops.in_forward_mode(first)
+    return ops.has_memory(first.detach()) and not ops.in_forward_mode(first)
 
 
 @dataclass(slots=True)

@@ -70,15 +70,15 @@ def _as_tuples(value: Any) -> Any:
 
 def have_memory(tensors: Collection[Tensor]) -> bool:
     """Whether kernels may read these directly: no tracer, transform or subclass stands between."""
-    if torch.compiler.is_compiling() or has_torch_function(tensors):
-        return False
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return not traced and not has_torch_function(tensors) and all(map(has_memory, tensors))
+
+
+def has_memory(tensor: Tensor) -> bool:
     try:
-        for tensor in tensors:
-            if type(tensor) not in _PLAIN_TYPES or not tensor.data_ptr():
-                return False
+        return type(tensor) in _PLAIN_TYPES and tensor.data_ptr() != 0
     except RuntimeError:  # the wrappers of torch.func have no storage
         return False
-    return True
 
 
 def in_forward_mode(tensor: Tensor) -> bool:

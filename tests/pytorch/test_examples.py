@@ -1,6 +1,7 @@
 """The PyTorch examples, with a few training steps each."""
 
 import importlib
+import re
 from pathlib import Path
 
 import pytest
@@ -30,3 +31,12 @@ def test_sharpen_depth(run_example):
 def test_refine_segmentation(run_example):
     before, after = run_example("refine_segmentation", 5)
     assert after > before + 0.03
+
+
+@pytest.mark.parametrize("page", ["pytorch.md", "moving-from-pacnet.md"])
+def test_the_manuals_code_runs(page):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text("utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert blocks
+    for block in blocks:
+        exec(block, {})

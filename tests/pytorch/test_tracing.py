@@ -205,6 +205,13 @@ def test_make_fx_records_the_call():
         assert_close(graph(2 * x, guide), layer(2 * x, guide))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*deprecated")
+def test_jit_trace_records_the_call():
+    layer, x, guide = models.build("conv")
+    with torch.no_grad():
+        assert_close(torch.jit.trace(layer, (x, guide))(2 * x, guide), layer(2 * x, guide))
+
+
 def test_a_tensor_subclass_sees_the_call():
     class Tagged(torch.Tensor):
         pass

@@ -158,6 +158,14 @@ def test_a_nan_that_no_tap_reads_reaches_no_gradient(weight):
     compare(HostBackend(), pacx.pool, arguments | options)
 
 
+@pytest.mark.parametrize("case", ["few channels", "several tiles and planes", *DENSE[:1]])
+def test_an_infinite_neighbour_has_no_weight_in_a_gradient(case):
+    function, arguments = CASES[case]
+    guide = arguments["guide"].copy()
+    guide[0, 0, 1, 32] = np.inf
+    compare(HostBackend(), function, arguments | {"guide": guide})
+
+
 def test_more_numbers_than_one_launch_carries():
     rng = np.random.default_rng(0)
     affinity = pacx.Gaussian(rng.uniform(10, 30, 300).tolist())

@@ -68,7 +68,7 @@ KERNEL adapt_grad_centres(Extent extent, Field heads, Guide guide, Stack<const R
     affinities.for_each_channel(chunk, [&](Index channel, const Real* plane, const Real* centre) {
       Real pull[MAX_ROWS] = {}, stretch[MAX_ROWS] = {}, total_stretch = 0;
       tile.for_each_tap(chunk, [&](const Tap& tap) {
-        const Real e = difference(plane[tap.cell], centre[tap.row]);
+        const Real e = if_weighted(s[tap.slot], difference(plane[tap.cell], centre[tap.row]));
         const Real term = s[tap.slot] * e;
         pull[tap.row] += term;
         stretch[tap.row] += term * e;

@@ -35,7 +35,8 @@ KERNEL adapt_grad_neighbours(Extent extent, Field heads, Guide guide, Stack<cons
         EACH_ROW(row) neighbour[row] = tile.own(p, row);
         const Real* centres = tile.view(tile.plane(p));
         tile.for_each_tap(chunk, [&](const Tap& tap) {
-          pull[tap.row] += s[tap.slot] * difference(neighbour[tap.row], centres[tap.cell]);
+          const Real e = difference(neighbour[tap.row], centres[tap.cell]);
+          pull[tap.row] += s[tap.slot] * if_weighted(s[tap.slot], e);
         });
         const Real scale = guide.inverse_sigma(first + p);
         EACH_ROW(row) if (counts[row] && used[row])

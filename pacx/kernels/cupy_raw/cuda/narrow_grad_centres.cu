@@ -48,7 +48,10 @@ KERNEL narrow_grad_centres(Extent extent, Field heads, Guide guide, Image<const 
       EACH_CHANNEL(c) match += grad[c] * cell(x_planes + c, tap);
       total += k, total_match += k * match;
       if (!NORMALIZE) weights += weight(tap), present += tap.present;
-      EACH_GUIDE_CHANNEL(g) moment[g] += k * e[g], moment_match[g] += k * match * e[g];
+      EACH_GUIDE_CHANNEL(g) {
+        moment[g] += k * if_weighted(k, e[g]);
+        moment_match[g] += k * match * if_weighted(k, e[g]);
+      }
     });
   }
 

@@ -21,18 +21,18 @@ KERNEL narrow_grad_inputs(Extent extent, Field heads, Guide guide, Image<const S
     tile.stage_planes(chunk, 0, GUIDE_CHANNELS, guide.centres, head * GUIDE_CHANNELS);
     tile.stage_planes(chunk, grad_planes, CHANNELS, grad_y, head * CHANNELS);
     tile.stage_planes(chunk, summary_planes, SUMMARIES, summaries, head * SUMMARIES);
-    // The gain is zero outside the outputs, and so is K.
     tile.for_each_tap_by_line(chunk, [&](const Tap& tap) {
       Channels e;
       EACH_GUIDE_CHANNEL(g) e[g] = neighbour[g] - cell(g, tap);
       const Real least = NORMALIZE ? cell(summary_planes + LEAST, tap) : 0;
-      const Real k = gaussian(metric.distance(tap, e) - least) * cell(summary_planes + GAIN, tap);
+      const Real gain = cell(summary_planes + GAIN, tap);
+      const Real k = tap.present ? gaussian(metric.distance(tap, e) - least) * gain : 0;
       Real excess = NORMALIZE ? -cell(summary_planes + MEAN, tap) : 0;
       EACH_CHANNEL(c) {
         sum[c] += k * cell(grad_planes + c, tap);
         excess += input[c] * cell(grad_planes + c, tap);
       }
-      EACH_GUIDE_CHANNEL(g) pull[g] += k * excess * e[g];
+      EACH_GUIDE_CHANNEL(g) pull[g] += k * excess * if_weighted(k, e[g]);
       used |= tap.present;
     });
   }

@@ -7,6 +7,11 @@
 // `kernel`, or is one. The thread that owns a position writes all of the head's channels there.
 #include "affinity.cuh"
 
+#if __CUDA_ARCH__ >= 1200  // where a window of 125 taps would spill
+#undef KERNEL
+#define KERNEL LARGE_KERNEL
+#endif
+
 KERNEL pool(Extent extent, Field heads, Field channels, Guide guide, Stack<const Real> kernel,
             const Real* weight, Image<const Stored> source, Image<Result> result,
             Image<Real> divisors, Field add) {

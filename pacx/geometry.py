@@ -5,6 +5,9 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 Shape = tuple[int, ...]
 
 
@@ -65,6 +68,11 @@ class Geometry(NamedTuple):
     @property
     def taps(self) -> int:
         return prod(self.window)
+
+    def offsets(self) -> NDArray[np.float64]:
+        """`(t - middle) * dilation`, for each axis and each tap of the flattened window."""
+        taps = np.indices(self.window, np.float64).reshape(len(self.axes), -1)
+        return np.stack([(t - a.middle) * a.dilation for t, a in zip(taps, self.axes, strict=True)])
 
     def lifted(self) -> Geometry:
         """The same map over three axes, the added ones first and of size one."""

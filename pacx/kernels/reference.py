@@ -123,7 +123,7 @@ class _GuideStage:
 
         # 4. Affinity.
         if self.options.affinity == "gaussian":
-            self.offsets = _offsets(geometry)
+            self.offsets = geometry.offsets()[:, :, None]
             affinity = self._gaussian()
         else:
             self.base = self._over_channels(self.e**2) + 1e-4
@@ -168,8 +168,9 @@ class _GuideStage:
         if self.options.affinity == "gaussian":
             grad_exponent = counted(grad_kernel * self.kernel)
             sigma = self._per_channel("sigma")
-            grad_e = counted(-grad_exponent * self.e / sigma**2)
-            found["sigma"] = counted(-grad_e * self.e / sigma).sum(axis=(0, 2, 3))
+            e = np.where(grad_exponent != 0, self.e, 0.0)  # an infinite one has no weight
+            grad_e = -grad_exponent * e / sigma**2
+            found["sigma"] = (-grad_e * e / sigma).sum(axis=(0, 2, 3))
             if "spatial_sigma" in self.operands:
                 slope = self.offsets**2 / self._per_channel("spatial_sigma") ** 3
                 found["spatial_sigma"] = (slope * grad_exponent.sum(axis=(0, 1))).sum(axis=(1, 2))
@@ -184,12 +185,6 @@ class _GuideStage:
         found["guide"] = self.neighbours.scatter(grad_e)
         found["guide"] += self.centres.scatter(grad_centre * self.smoothing)
         return found
-
-
-def _offsets(geometry: Geometry) -> Real:
-    """`(t - m) * d` for each axis and tap."""
-    t = np.indices(geometry.window).reshape(len(geometry.axes), -1, 1)
-    return np.stack([(t[a] - axis.middle) * axis.dilation for a, axis in enumerate(geometry.axes)])
 
 
 class _ApplyStage:

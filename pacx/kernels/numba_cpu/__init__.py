@@ -1,7 +1,7 @@
 """The CPU backend: explicit vector kernels in Numba, on blocks that stay in the cache.
 
-`plan` and `blocking` cut a call into blocks, `launch` shares them among threads, and `sweeps`
-takes each through `staging`, `guide` and `conv` or `pool`. All vector code is in `simd`.
+`plan` cuts a call into blocks and picks its stages, `launch` shares the blocks among threads, and
+`sweeps` takes each through `staging`, `guide` and `conv` or `pool`. `simd` has the vector helpers.
 """
 
 from __future__ import annotations
@@ -9,8 +9,8 @@ from __future__ import annotations
 import numpy as np
 
 from pacx.kernels.contract import Buffer, Buffers, Context
+from pacx.kernels.numba_cpu import launch
 from pacx.kernels.numba_cpu.job import SUMS
-from pacx.kernels.numba_cpu.launch import launch
 from pacx.problem import Problem
 
 READS_HALF = False
@@ -20,7 +20,7 @@ READS_STRIDES = True
 def forward(problem: Problem, inputs: Buffers, outputs: Buffers, context: Context) -> None:
     operands = {**inputs, **outputs}
     _smooth_centres(problem, operands, context)
-    launch(problem, operands, {}, context.threads)
+    launch.run(problem, operands, {}, context.threads)
 
 
 def backward(problem: Problem, inputs: Buffers, gradients: Buffers, context: Context) -> None:
@@ -37,7 +37,9 @@ def backward(problem: Problem, inputs: Buffers, gradients: Buffers, context: Con
     through_centre = smoothing and gradients.keys() & {"guide", "smoothing"}
     if through_centre:
         operands["grad_centre"] = context.allocate(operands["centre"].shape, inputs["guide"].dtype)
-    launch(problem, operands, {n: gradients[n] for n in SUMS if n in gradients}, context.threads)
+    launch.run(
+        problem, operands, {n: gradients[n] for n in SUMS if n in gradients}, context.threads
+    )
 
     if smoothing and through_centre:
         pooling, pooled = smoothing
@@ -45,7 +47,7 @@ def backward(problem: Problem, inputs: Buffers, gradients: Buffers, context: Con
         if "guide" in gradients:
             pooled["grad_x"] = operands["grad_guide"]
         totals = {"weight": gradients["smoothing"]} if "smoothing" in gradients else {}
-        launch(pooling, pooled, totals, context.threads)
+        launch.run(pooling, pooled, totals, context.threads)
     for name in ("guide", "kernel"):
         if name in gradients and operands["grad_" + name] is not gradients[name]:
             per_sample = operands["grad_" + name].to_numpy()
@@ -67,11 +69,11 @@ def _smooth_centres(
         return None
     geometry, channels = problem.geometry.centres(weight.shape), problem.guide_channels
     options = problem.options._replace(
-        operator="pool", transposed=False, affinity=None, normalize=False, numbers=()
+        operator="pool", transposed=False, affinity=None, normalize=False, groups=1, numbers=()
     )
     pooling = Problem(options, geometry, problem.batch, channels, channels, 0, 1, masked=False)
     ones = np.broadcast_to(np.ones((), weight.dtype), (1, 1, *weight.shape, *geometry.output))
     pooled = {"x": operands["guide"], "kernel": Buffer.from_numpy(ones), "weight": weight}
     operands["centre"] = context.allocate(pooling.result_shape, weight.dtype)
-    launch(pooling, {**pooled, "y": operands["centre"]}, {}, context.threads)
+    launch.run(pooling, {**pooled, "y": operands["centre"]}, {}, context.threads)
     return pooling, pooled

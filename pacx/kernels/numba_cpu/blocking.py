@@ -8,8 +8,10 @@ stencil over a flat run of cells, with no bounds to check.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,10 +78,11 @@ class Packing:
         offsets = np.zeros((len(self.chains), self.axis.window), np.int64)
         all_runs = []
         for phase, chains in enumerate(self.chains):
-            runs, cells, end = [], {}, 0
+            runs: list[list[int]] = []
+            cells, end = {}, 0
             for chain in chains:
-                for previous, position in pairwise([None, *chain]):
-                    if previous is None or position - previous > block * self.step:
+                for i, position in enumerate(chain):
+                    if i == 0 or position - chain[i - 1] > block * self.step:
                         runs.append([end, position, 0])
                     cell, start, _ = runs[-1]
                     cells[position] = cell + (position - start) // self.step
@@ -116,6 +119,12 @@ class AxisBlocks:
         centred = [[*taps, axis.middle] for taps in self.taps]
         self.guide = Packing(guide, self.step, centred) if guide else self.data
 
+    def entries(self, block: int) -> tuple[Table, Table]:
+        """Rows of (phase, tap, its cell in x, its cell in the guide), and each centre's cell."""
+        data, guide = self.data.tables(block)[1], self.guide.tables(block)[1]
+        rows = [(p, t, data[p, t], guide[p, t]) for p, taps in enumerate(self.taps) for t in taps]
+        return np.array(rows, np.int64).reshape(-1, 4), guide[:, self.axis.middle]
+
     def length(self, blocks: Table) -> Table:
         return np.maximum(self.data.length(blocks), self.guide.length(blocks))
 
@@ -149,6 +158,30 @@ class Blocking(NamedTuple):
     length: tuple[int, ...]  # packed cells on each axis
     tiles: int  # at most, in a block
     cycles: float  # a rough cost of one block, all phases
+
+
+def tap_tables(blocking: Blocking) -> tuple[Table, Table]:
+    """The job's table of taps and its table of phases.
+
+    Taps go column by column, because a load that overlaps the store just before it stalls.
+    """
+    parts = [axis.entries(block) for axis, block in zip(blocking.axes, blocking.block, strict=True)]
+    ix, iz, iy = np.indices([len(parts[a][0]) for a in (2, 0, 1)]).reshape(3, -1)
+    z, y, x = (rows[i] for (rows, _), i in zip(parts, (iz, iy, ix), strict=True))
+
+    def flat(z: Table, y: Table, x: Table, sizes: Sequence[int]) -> Table:
+        return (z * sizes[1] + y) * sizes[2] + x
+
+    phase_counts = [len(axis.taps) for axis in blocking.axes]
+    phase = flat(z[:, 0], y[:, 0], x[:, 0], phase_counts)
+    index = flat(z[:, 1], y[:, 1], x[:, 1], [axis.axis.window for axis in blocking.axes])
+    offsets = flat(z[:, 2:], y[:, 2:], x[:, 2:], blocking.length)
+    taps = np.column_stack([offsets, z[:, 1], y[:, 1], x[:, 1], index])
+    counts = np.bincount(phase, minlength=prod(phase_counts))
+    cz, cy, cx = np.ix_(*(centres for _, centres in parts))
+    centres = flat(cz, cy, cx, blocking.length).ravel()
+    phases = np.column_stack([np.cumsum(counts) - counts, counts, centres])
+    return taps[np.argsort(phase, kind="stable")], phases
 
 
 def _candidates(count: int) -> Table:

@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 from pacx.kernels.numba_cpu.jit import device
-from pacx.kernels.numba_cpu.job import (
-    DATA_OFFSET,
-    GIVEN,
-    GUIDE_OFFSET,
-    TAP_INDEX,
-    TAP_WORDS,
-    TAP_X,
-    TAP_Y,
-    TAP_Z,
-    Job,
-    Record,
-)
+from pacx.kernels.numba_cpu.job import PHASE_WORDS, SPAN_WORDS, TAP_WORDS, Job, Record, Spans
 from pacx.kernels.numba_cpu.simd.memory import Pointer, advance, integers
-from pacx.kernels.numba_cpu.spans import append_span
+
+
+@device
+def _append_span(spans: Spans, cell: int, z: int, y: int, x: int, length: int) -> None:
+    span = advance(integers(spans.address), spans.count * SPAN_WORDS)
+    span[0], span[1], span[2], span[3], span[4] = cell, z, y, x, length
+    spans.count += 1
 
 
 @device
@@ -41,50 +36,20 @@ def _take_phase(axis: Record, index: int) -> int:
 
 
 @device
-def open_phase(job: Job, index: int, lanes: int) -> bool:
+def open_phase(job: Job, index: int) -> bool:
     """Lists the taps, tiles and spans of one phase of the block. False if it has no output."""
     z, y, x = job.axis_z, job.axis_y, job.axis_x
     _take_phase(z, _take_phase(y, _take_phase(x, index)))
     if z.extent * y.extent * x.extent == 0:
         return False
-    _list_taps(job)
-    _list_tiles(job, lanes)
+    phase = advance(integers(job.phase_table), index * PHASE_WORDS)
+    job.first_tap, job.tap_count, job.centre_offset = phase[0], phase[1], phase[2]
+    job.tap_table = job.all_taps + 8 * TAP_WORDS * job.first_tap
+    _list_tiles(job, job.lanes)
     _list_inputs(job, job.data_spans, z.data, y.data, x.data)
-    if job.affinity != GIVEN:
+    if job.guide_channels:
         _list_inputs(job, job.guide_spans, z.guide, y.guide, x.guide)
     return True
-
-
-@device
-def _offset(job: Job, z: Record, y: Record, x: Record, tz: int, ty: int, tx: int) -> int:
-    depth = integers(z.offsets)[job.axis_z.phase * job.axis_z.window + tz]
-    row = integers(y.offsets)[job.axis_y.phase * job.axis_y.window + ty]
-    column = integers(x.offsets)[job.axis_x.phase * job.axis_x.window + tx]
-    return int((depth * job.axis_y.length + row) * job.axis_x.length + column)
-
-
-@device
-def _list_taps(job: Job) -> None:
-    """Taps go column by column: a load that overlaps the store just before it would stall."""
-    z, y, x = job.axis_z, job.axis_y, job.axis_x
-    zs, ys, xs = integers(z.phase_taps), integers(y.phase_taps), integers(x.phase_taps)
-    z0, y0, x0 = zs[z.phase], ys[y.phase], xs[x.phase]
-    nz, ny, nx = zs[z.phase + 1] - z0, ys[y.phase + 1] - y0, xs[x.phase + 1] - x0
-    job.first_tap = (z0 * ys[y.phases] + nz * y0) * xs[x.phases] + nz * ny * x0
-    job.tap_count = nz * ny * nx
-    tap = integers(job.tap_table)
-    for k in range(nx):
-        for i in range(nz):
-            for j in range(ny):
-                tz, ty = integers(z.taps)[z0 + i], integers(y.taps)[y0 + j]
-                tx = integers(x.taps)[x0 + k]
-                tap[DATA_OFFSET] = _offset(job, z.data, y.data, x.data, tz, ty, tx)
-                tap[GUIDE_OFFSET] = _offset(job, z.guide, y.guide, x.guide, tz, ty, tx)
-                tap[TAP_Z], tap[TAP_Y], tap[TAP_X] = tz, ty, tx
-                tap[TAP_INDEX] = (tz * y.window + ty) * x.window + tx
-                tap = advance(tap, TAP_WORDS)
-    mz, my, mx = z.window // 2, y.window // 2, x.window // 2
-    job.centre_offset = _offset(job, z.guide, y.guide, x.guide, mz, my, mx)
 
 
 @device
@@ -99,7 +64,7 @@ def _list_tiles(job: Job, lanes: int) -> None:
             covered = max(covered, start)
             lane = count * lanes - (covered - start)
             depth, row = z.origin + z.phase + i * z.step, y.origin + y.phase + j * y.step
-            append_span(spans, lane, depth, row, x.origin + x.phase, x.extent)
+            _append_span(spans, lane, depth, row, x.origin + x.phase, x.extent)
             while covered < start + x.extent:
                 tiles[count] = covered
                 count += 1
@@ -118,7 +83,7 @@ def _clip_run(axis: Record, packing: Record, index: int) -> tuple[int, int, int]
 
 
 @device
-def _list_inputs(job: Job, spans: Record, z: Record, y: Record, x: Record) -> None:
+def _list_inputs(job: Job, spans: Spans, z: Record, y: Record, x: Record) -> None:
     spans.count = 0
     for z_run in range(z.run_count):
         z_cell, depth, depths = _clip_run(job.axis_z, z, z_run)
@@ -131,4 +96,4 @@ def _list_inputs(job: Job, spans: Record, z: Record, y: Record, x: Record) -> No
                         cell, column, length = _clip_run(job.axis_x, x, x_run)
                         if length > 0:
                             z_at, y_at = depth + i * z.step, row + j * y.step
-                            append_span(spans, start + cell, z_at, y_at, column, length)
+                            _append_span(spans, start + cell, z_at, y_at, column, length)

@@ -8,34 +8,31 @@ from __future__ import annotations
 
 from pacx.kernels.numba_cpu.jit import device
 from pacx.kernels.numba_cpu.job import DATA_OFFSET, TAP_WORDS, Job
-from pacx.kernels.numba_cpu.simd.memory import Pointer, add_row, advance, integers, reals
+from pacx.kernels.numba_cpu.simd.memory import Pointer, add_row, advance, copy_row, integers, reals
 from pacx.kernels.numba_cpu.simd.product import multiply_pair, multiply_single, multiply_tile
 from pacx.kernels.numba_cpu.simd.tiles import fma, lanes, load, splat, store, where
+from pacx.kernels.numba_cpu.spans import transpose
 from pacx.kernels.numba_cpu.target import TILE_REGISTERS
 
 
-@device
 def arrange(job: Job, weight: Pointer, slots: int) -> None:
     """Copies the weights into their arranged order or, given slots, their summed gradient back."""
     arranged = reals(weight, job.partials if slots else job.arranged)
     for slot in range(1, slots):
-        add_row(arranged, advance(arranged, slot * job.weight_size), job.weight_size)
-    inputs, outputs = job.in_channels // job.groups, job.out_channels // job.groups
-    order, step = integers(job.weight_order), job.weight_out
+        add_row(arranged, 1, advance(arranged, slot * job.weight_size), 1, job.weight_size)
+    inputs, outputs, order = job.group_in, job.group_out, integers(job.weight_order)
     for channel in range(job.in_channels):
-        group, c = divmod(channel, inputs)
+        c = channel % inputs
         within = c % job.chunk
         count = min(job.chunk, inputs - (c - within))
-        filters = advance(weight, group * inputs * outputs * job.taps + c * job.weight_in)
+        filters = advance(weight, (channel - c) * outputs * job.taps + c * job.weight_in)
         for t in range(job.taps):
             row = (channel - within) * job.taps + t * count + within
             values, taps = advance(arranged, row * job.weight_pitch), advance(filters, order[t])
             if slots:
-                for o in range(outputs):
-                    taps[o * step] = values[o]
+                copy_row(taps, job.weight_out, values, 1, outputs)
             else:
-                for o in range(outputs):
-                    values[o] = taps[o * step]
+                copy_row(values, 1, taps, job.weight_out, outputs)
 
 
 @device
@@ -43,14 +40,13 @@ def _weight_row(job: Job, first: int, count: int, tap: int) -> int:
     return int((first * job.taps + (job.first_tap + tap) * count) * job.weight_pitch)
 
 
-@device
 def convolve(job: Job, s: Pointer, tile: int, first: int, count: int) -> None:
     """`result[o] += sum(t, c) W[o, c, t] * K[t] * x[c, t]` over channels `first:first + count`."""
     taps, pitch, width = integers(job.tap_table), job.data_spans.pitch, lanes(s)
     data = advance(s, job.at.data + integers(job.tile_table)[tile])
     kernel = advance(s, job.at.kernel + tile * job.kernel_step)
     panel, result = advance(s, job.at.panel), advance(s, job.at.result + tile * width)
-    per_head, outputs = job.in_channels // job.heads, job.out_channels // job.groups
+    per_head, outputs = job.head_channels, job.group_out
     first_head, last_head = first // per_head, (first + count - 1) // per_head
     for start in range(0, job.tap_count, job.panel_taps):
         rows = 0
@@ -82,7 +78,7 @@ def _use_panel(job: Job, s: Pointer, tile: int, first: int, count: int, t: int, 
     """Takes one tap's rows of `Z`: `grad_x += K * Z` and `grad_K += Z * x`. Leaves `K * x`."""
     cell = integers(job.tile_table)[tile] + integers(job.tap_table)[t * TAP_WORDS + DATA_OFFSET]
     data, gradient = advance(s, job.at.data + cell), advance(s, job.at.grad_data + cell)
-    pitch, width, per_head = job.data_spans.pitch, lanes(s), job.in_channels // job.heads
+    pitch, width, per_head = job.data_spans.pitch, lanes(s), job.head_channels
     valid, wanted = load(s, job.at.valid + tile * width), job.grad_x.address
     for head in range(first // per_head, (first + count - 1) // per_head + 1):
         row = tile * job.kernel_step + (t * job.heads + head) * job.kernel_pitch
@@ -97,10 +93,18 @@ def _use_panel(job: Job, s: Pointer, tile: int, first: int, count: int, t: int, 
         store(s, job.at.grad_kernel + row, grad_k)
 
 
+def transpose_grad_y(job: Job, s: Pointer) -> None:
+    """The weights' gradient wants each pixel's output channels side by side."""
+    spans, to = job.output_spans, advance(s, job.at.transposed)
+    transpose(
+        to, job.weight_pitch, advance(s, job.at.result), spans.pitch, job.group_out, spans.cells, 0
+    )
+
+
 @device
 def _add_weight_gradient(job: Job, s: Pointer, tile: int, at: int, rows: int) -> None:
     """`grad_W[row, o] += sum(lane) panel[row, lane] * grad_y[lane, o]`, into this slot's share."""
-    pitch, width, outputs = job.weight_pitch, lanes(s), job.out_channels // job.groups
+    pitch, width, outputs = job.weight_pitch, lanes(s), job.group_out
     partial = advance(reals(s, job.partials), job.slot * job.weight_size + at)
     panel, transposed = (
         advance(s, job.at.panel),
@@ -115,10 +119,9 @@ def _add_weight_gradient(job: Job, s: Pointer, tile: int, at: int, rows: int) ->
             multiply_single(to, pitch, panel, width, 1, grad_y, pitch, rows, width, True)
 
 
-@device
 def convolve_backward(job: Job, s: Pointer, tile: int, first: int, count: int) -> None:
     """`Z = W^T grad_y` serves the gradients of both `x` and K; `K * x` then gives the weights'."""
-    width, outputs = lanes(s), job.out_channels // job.groups
+    width, outputs = lanes(s), job.group_out
     panel, grad_y = advance(s, job.at.panel), advance(s, job.at.result + tile * width)
     for start in range(0, job.tap_count, job.panel_taps):
         taps = min(job.panel_taps, job.tap_count - start)

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import pairwise
-from math import log
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pacx.kernels.contract import Buffers
 from pacx.kernels.numba_cpu import job as fields
 from pacx.kernels.numba_cpu.blocking import Table
-from pacx.kernels.numba_cpu.entries import block_runner, weight_arranger
-from pacx.kernels.numba_cpu.plan import CACHE_LINE, WAVE_WORDS, Plan, plan_for
+from pacx.kernels.numba_cpu.job import Values
+from pacx.kernels.numba_cpu.plan import WAVE_WORDS, Plan, plan_for
+from pacx.kernels.numba_cpu.scratch import CACHE_LINE
 from pacx.kernels.numba_cpu.threads import share
 from pacx.problem import Problem
 
@@ -23,10 +21,10 @@ KEPT_BYTES = 16 << 20  # a larger arena is not kept for the next call
 _ARRANGED, _PARTIALS, _SUMS = (fields.word(name) for name in ("arranged", "partials", "sums"))
 
 
-class _Arena:
+class Arena:
     """Aligned memory, kept between calls because fresh pages cost more than a small call."""
 
-    spare: list[_Arena] = []  # noqa: RUF012
+    spare: list[Arena] = []  # noqa: RUF012
 
     def __init__(self, size: int) -> None:
         memory = np.empty(size + CACHE_LINE, np.uint8)
@@ -34,7 +32,7 @@ class _Arena:
         self.size, self.address = size, self.bytes.ctypes.data
 
     @classmethod
-    def take(cls, size: int) -> _Arena:
+    def take(cls, size: int) -> Arena:
         try:
             arena = cls.spare.pop()
         except IndexError:
@@ -46,7 +44,7 @@ class _Arena:
             self.spare.append(self)
 
 
-def launch(problem: Problem, operands: Buffers, totals: Buffers, threads: int) -> None:
+def run(problem: Problem, operands: Buffers, totals: Buffers, threads: int) -> None:
     """Runs forward or, if `operands` has `grad_y`, backward.
 
     `operands` go by their names in the job. Its image gradients are added to. `totals` are the
@@ -55,40 +53,48 @@ def launch(problem: Problem, operands: Buffers, totals: Buffers, threads: int) -
     dtype = operands["grad_y" if "grad_y" in operands else "y"].dtype
     layouts = tuple([(name, b.shape, b.strides) for name, b in operands.items()])
     plan = plan_for(problem, dtype, layouts, tuple(totals))
-    run = block_runner(dtype, plan.backward)
 
     # The calling thread's scratch follows what all threads share.
-    arena = _Arena.take(plan.shared_bytes + plan.scratch_bytes)
+    arena = Arena.take(plan.shared_bytes + plan.scratch_bytes)
     job = plan.template.copy()
     job[plan.address_words] = [buffer.address for buffer in operands.values()]
     job[_ARRANGED] = arena.address
+    parameters, owners = plan.numbers, [operands, arena]
+    if plan.parameter_arrays:
+        arrays = {name: operands[name].to_numpy().ravel() for name in plan.parameter_arrays}
+        parameters = parameters | {name: a.astype(np.float64) for name, a in arrays.items()}
+        owners.append(plan.set_distance_terms(job, parameters))
     if plan.is_conv:
-        weight_arranger(dtype)(job, operands["weight"].address, 0)
+        plan.arrange(job, operands["weight"].address, 0)
     if totals:
         job[_PARTIALS], job[_SUMS] = arena.address + plan.partials_at, arena.address + plan.sums_at
         arena.bytes[plan.partials_at : plan.shared_bytes] = 0
 
     if len(plan.waves) == 1 and not plan.threaded:
-        run(job, arena.address + plan.shared_bytes, 0, plan.waves[0][1], 0)
+        plan.run(job, arena.address + plan.shared_bytes, 0, plan.waves[0][1], 0)
     else:
         for words, blocks in plan.waves:
             job[WAVE_WORDS] = words
-            _run_wave(plan, job, blocks, threads if plan.threaded else 1, (operands, arena))
+            _run_wave(plan, job, blocks, threads if plan.threaded else 1, owners)
 
     if plan.wants_weight:
-        weight_arranger(dtype)(job, totals["weight"].address, plan.slots)
+        plan.arrange(job, totals["weight"].address, plan.slots)
     if plan.sums:
-        sums = arena.bytes[plan.sums_at : plan.shared_bytes].view(np.float64)
-        sums = sums.reshape(plan.slots, -1).sum(axis=0)
-        for name, place in plan.sums.items():
-            gradient = totals[name].to_numpy().reshape(-1)
-            found = _finish(problem, operands, name, sums[place])
-            gradient[:] = found if found.size == gradient.size else found.sum()
+        _write_sums(plan, arena.bytes[plan.sums_at : plan.shared_bytes], parameters, totals)
     arena.give_back()
 
 
+def _write_sums(plan: Plan, slots: Values, parameters: dict[str, Values], totals: Buffers) -> None:
+    with np.errstate(all="ignore"):
+        sums = slots.view(np.float64).reshape(plan.slots, -1).sum(axis=0)
+        for name, place in plan.sums.items():
+            gradient, found = totals[name].to_numpy().reshape(-1), sums[place]
+            if plan.affinity and name in parameters:
+                found = plan.affinity.finish(plan.problem, parameters, name, found)
+            gradient[:] = found if found.size == gradient.size else found.sum()
+
+
 def _run_wave(plan: Plan, job: Table, blocks: int, threads: int, owners: object) -> None:
-    run = block_runner(plan.dtype, plan.backward)
     at_once = max(1, int(PAUSE_CYCLES / plan.blocking.cycles))
     shares = min(blocks, plan.slots or 8 * threads)
     bounds = [blocks * i // shares for i in range(shares + 1)]
@@ -96,27 +102,11 @@ def _run_wave(plan: Plan, job: Table, blocks: int, threads: int, owners: object)
     running = [owners]
 
     def work(tasks: Iterator[tuple[int, tuple[int, int]]]) -> None:
-        held, scratch = running[:], _Arena.take(plan.scratch_bytes)
+        held, scratch = running[:], Arena.take(plan.scratch_bytes)
         for slot, (first, last) in tasks:
             for start in range(first, last, at_once):
                 if held and running:
-                    run(job, scratch.address, start, min(start + at_once, last), slot)
+                    plan.run(job, scratch.address, start, min(start + at_once, last), slot)
         scratch.give_back()
 
     share(work, enumerate(pairwise(bounds)), threads, running.clear)
-
-
-def _finish(problem: Problem, operands: Buffers, name: str, sums: NDArray[Any]) -> NDArray[Any]:
-    """The last steps of the chain rule for the sigmas, whose kernels sum a simpler thing."""
-    if name not in ("sigma", "spatial_sigma"):
-        return sums
-    sigma = operands[name].to_numpy().astype(np.float64).reshape(-1)
-    if name == "spatial_sigma":
-        axes = problem.geometry.axes
-        taps = np.indices(problem.geometry.window).reshape(len(axes), -1)
-        offsets = np.array(
-            [(t - axis.middle) * axis.dilation for t, axis in zip(taps, axes, strict=True)]
-        )
-        sums = (offsets.astype(np.float64) ** 2 * sums).sum(axis=1) / (2 * log(2) * sigma**2)
-    finished: NDArray[Any] = -sums / sigma
-    return finished

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from pacx.kernels.numba_cpu.guide import add_to_sum, parameter
 from pacx.kernels.numba_cpu.jit import device
 from pacx.kernels.numba_cpu.job import DATA_OFFSET, TAP_INDEX, TAP_WORDS, Job
+from pacx.kernels.numba_cpu.scalars import add_to_sum, element
 from pacx.kernels.numba_cpu.simd.memory import Pointer, advance, integers
 from pacx.kernels.numba_cpu.simd.tiles import fma, lane_sum, lanes, load, splat, store, where
 
@@ -13,10 +13,9 @@ from pacx.kernels.numba_cpu.simd.tiles import fma, lane_sum, lanes, load, splat,
 def _tap_weight(job: Job, s: Pointer, t: int) -> float:
     if not job.weight.address:
         return 1.0
-    return parameter(s, job.weight, integers(job.tap_table)[t * TAP_WORDS + TAP_INDEX])
+    return element(s, job.weight, integers(job.tap_table)[t * TAP_WORDS + TAP_INDEX])
 
 
-@device
 def weigh_kernel(job: Job, s: Pointer, tile: int) -> None:
     """`K[t] *= w[t]`, once for all channels."""
     for t in range(job.tap_count):
@@ -25,12 +24,11 @@ def weigh_kernel(job: Job, s: Pointer, tile: int) -> None:
             store(s, row, load(s, row) * _tap_weight(job, s, t))
 
 
-@device
 def pool(job: Job, s: Pointer, tile: int, first: int, count: int) -> None:
     """`result[c] += sum(t) K[t] * x[c, t]`; three channels at a time share each load of K."""
     taps, tap_count = integers(job.tap_table), job.tap_count
     pitch, out_pitch = job.data_spans.pitch, job.output_spans.pitch
-    per_head, row_pitch = job.in_channels // job.heads, job.heads * job.kernel_pitch
+    per_head, row_pitch = job.head_channels, job.heads * job.kernel_pitch
     for head in range(first // per_head, (first + count - 1) // per_head + 1):
         kernel = advance(s, job.at.kernel + tile * job.kernel_step + head * job.kernel_pitch)
         c, end = max(0, head * per_head - first), min(count, (head + 1) * per_head - first)
@@ -56,14 +54,13 @@ def pool(job: Job, s: Pointer, tile: int, first: int, count: int) -> None:
             store(result, 0, sum0)
 
 
-@device
 def pool_backward(job: Job, s: Pointer, tile: int, first: int, count: int) -> None:
     """`grad_x += w * K * g`. With `d = sum(c) g * x`, K gets `w * d` and w gets `K * d`."""
     taps, cell = integers(job.tap_table), integers(job.tile_table)[tile]
     pitch, out_pitch = job.data_spans.pitch, job.output_spans.pitch
     data, gradient = advance(s, job.at.data + cell), advance(s, job.at.grad_data + cell)
     grad_y, valid = advance(s, job.at.result + tile * lanes(s)), job.at.valid + tile * lanes(s)
-    per_head, wanted = job.in_channels // job.heads, job.grad_x.address
+    per_head, wanted = job.head_channels, job.grad_x.address
     for head in range(first // per_head, (first + count - 1) // per_head + 1):
         low, high = max(0, head * per_head - first), min(count, (head + 1) * per_head - first)
         for t in range(job.tap_count):

@@ -1,13 +1,14 @@
 """Moves a block between a caller's array, of any strides, and planes in scratch.
 
 A span is a piece of one row: `(cell, z, y, x, length)`. Spans lie inside the array and in order of
-their cells, so these are the only accesses to the caller's images, and none is out of bounds.
+their cells, and the movers touch nothing else of a caller's image. Each mover takes `channels`
+planes from or to the image at element `start`.
 """
 
 from __future__ import annotations
 
 from pacx.kernels.numba_cpu.jit import device
-from pacx.kernels.numba_cpu.job import SPAN_WORDS, Record
+from pacx.kernels.numba_cpu.job import SPAN_WORDS, Operand, Spans
 from pacx.kernels.numba_cpu.simd.memory import (
     Pointer,
     add_row,
@@ -21,15 +22,6 @@ from pacx.kernels.numba_cpu.simd.memory import (
 from pacx.kernels.numba_cpu.simd.tiles import lanes
 from pacx.kernels.numba_cpu.target import TILE_REGISTERS
 
-READ, WRITE, ADD = range(3)
-
-
-@device
-def append_span(spans: Record, cell: int, z: int, y: int, x: int, length: int) -> None:
-    span = advance(integers(spans.address), spans.count * SPAN_WORDS)
-    span[0], span[1], span[2], span[3], span[4] = cell, z, y, x, length
-    spans.count += 1
-
 
 @device
 def clear(plane: Pointer, count: int) -> None:
@@ -37,17 +29,55 @@ def clear(plane: Pointer, count: int) -> None:
 
 
 @device
-def mark(plane: Pointer, spans: Record) -> None:
+def mark(plane: Pointer, spans: Spans) -> None:
     """One on the spans, zero elsewhere."""
     clear(plane, spans.cells)
-    table = integers(spans.address)
-    for i in range(0, spans.count * SPAN_WORDS, SPAN_WORDS):
-        fill(advance(plane, table[i]), table[i + 4], 1)
+    for i in range(spans.count):
+        span = advance(integers(spans.address), i * SPAN_WORDS)
+        fill(advance(plane, span[0]), span[4], 1)
+
+
+@device
+def first_pixel(spans: Spans, image: Operand, i: int) -> tuple[int, int, int]:
+    """A span's first cell, its first element in the image, and its length."""
+    span = advance(integers(spans.address), i * SPAN_WORDS)
+    return span[0], span[1] * image.z + span[2] * image.y + span[3] * image.x, span[4]
+
+
+def read_rows(planes: Pointer, spans: Spans, image: Operand, start: int, channels: int) -> None:
+    step = image.x * spans.step
+    for c in range(channels):
+        plane, end = advance(planes, c * spans.pitch), 0
+        for i in range(spans.count):
+            cell, at, length = first_pixel(spans, image, i)
+            clear(advance(plane, end), cell - end)
+            pixels = advance(reals(planes, image.address), start + c * image.c + at)
+            copy_row(advance(plane, cell), 1, pixels, step, length)
+            end = cell + length
+        clear(advance(plane, end), spans.cells - end)
+
+
+def write_rows(planes: Pointer, spans: Spans, image: Operand, start: int, channels: int) -> None:
+    step = image.x * spans.step
+    for c in range(channels):
+        for i in range(spans.count):
+            cell, at, length = first_pixel(spans, image, i)
+            pixels = advance(reals(planes, image.address), start + c * image.c + at)
+            copy_row(pixels, step, advance(planes, c * spans.pitch + cell), 1, length)
+
+
+def add_rows(planes: Pointer, spans: Spans, image: Operand, start: int, channels: int) -> None:
+    step = image.x * spans.step
+    for c in range(channels):
+        for i in range(spans.count):
+            cell, at, length = first_pixel(spans, image, i)
+            pixels = advance(reals(planes, image.address), start + c * image.c + at)
+            add_row(pixels, step, advance(planes, c * spans.pitch + cell), 1, length)
 
 
 @device
 def transpose(
-    to: Pointer, to_pitch: int, source: Pointer, pitch: int, rows: int, columns: int, add: bool
+    to: Pointer, to_pitch: int, source: Pointer, pitch: int, rows: int, columns: int, add: int
 ) -> None:
     """`to[c, r] (+)= source[r, c]`."""
     width = lanes(to) // TILE_REGISTERS
@@ -57,48 +87,33 @@ def transpose(
             transpose_square(corner, to_pitch, origin, pitch, rows - r, columns - c, add)
 
 
-@device
-def _move_row(row: Pointer, pixels: Pointer, step: int, length: int, mode: int) -> None:
-    if step == 1 and mode == ADD:
-        add_row(pixels, row, length)
-    elif step == 1:
-        copy_row(row if mode == READ else pixels, pixels if mode == READ else row, length)
-    elif mode == READ:
-        for j in range(length):
-            row[j] = pixels[j * step]
-    elif mode == WRITE:
-        for j in range(length):
-            pixels[j * step] = row[j]
-    else:
-        for j in range(length):
-            pixels[j * step] += row[j]
+def read_pixels(planes: Pointer, spans: Spans, image: Operand, start: int, channels: int) -> None:
+    """For an image whose channels are next to each other, like the two below."""
+    end = 0
+    for i in range(spans.count):
+        cell, at, length = first_pixel(spans, image, i)
+        for c in range(channels):
+            clear(advance(planes, c * spans.pitch + end), cell - end)
+        pixels, step = advance(reals(planes, image.address), start + at), image.x * spans.step
+        transpose(advance(planes, cell), spans.pitch, pixels, step, length, channels, 0)
+        end = cell + length
+    for c in range(channels):
+        clear(advance(planes, c * spans.pitch + end), spans.cells - end)
 
 
 @device
-def move(
-    planes: Pointer, spans: Record, image: Record, start: int, channels: int, mode: int
+def _put_pixels(
+    planes: Pointer, spans: Spans, image: Operand, start: int, channels: int, add: int
 ) -> None:
-    """Moves `channels` planes from or to the image, at element `start`. READ zeroes the gaps."""
-    table, words, pitch = integers(spans.address), spans.count * SPAN_WORDS, spans.pitch
-    first, step = advance(reals(planes, image.address), start), image.x * spans.step
-    channels_last = image.c == 1 and channels > 3 and step != 1
-    for channel in range(channels):
-        plane, pixels, end = advance(planes, channel * pitch), advance(first, channel * image.c), 0
-        for i in range(0, words, SPAN_WORDS):
-            cell, length = table[i], table[i + 4]
-            if mode == READ:
-                fill(advance(plane, end), cell - end, 0)
-                end = cell + length
-            if not channels_last:
-                at = table[i + 1] * image.z + table[i + 2] * image.y + table[i + 3] * image.x
-                _move_row(advance(plane, cell), advance(pixels, at), step, length, mode)
-        if mode == READ:
-            clear(advance(plane, end), spans.cells - end)
-    if channels_last:
-        for i in range(0, words, SPAN_WORDS):
-            at = table[i + 1] * image.z + table[i + 2] * image.y + table[i + 3] * image.x
-            rows, pixels, length = advance(planes, table[i]), advance(first, at), table[i + 4]
-            if mode == READ:
-                transpose(rows, pitch, pixels, step, length, channels, mode == ADD)
-            else:
-                transpose(pixels, step, rows, pitch, channels, length, mode == ADD)
+    for i in range(spans.count):
+        cell, at, length = first_pixel(spans, image, i)
+        pixels, step = advance(reals(planes, image.address), start + at), image.x * spans.step
+        transpose(pixels, step, advance(planes, cell), spans.pitch, channels, length, add)
+
+
+def write_pixels(planes: Pointer, spans: Spans, image: Operand, start: int, channels: int) -> None:
+    _put_pixels(planes, spans, image, start, channels, 0)
+
+
+def add_pixels(planes: Pointer, spans: Spans, image: Operand, start: int, channels: int) -> None:
+    _put_pixels(planes, spans, image, start, channels, 1)

@@ -9,136 +9,118 @@ that reads them, but never by two of the same wave.
 
 from __future__ import annotations
 
-from pacx.kernels.numba_cpu.conv import convolve, convolve_backward
-from pacx.kernels.numba_cpu.guide import adapt, add_to_sum, parameter, pull_back
-from pacx.kernels.numba_cpu.jit import device
-from pacx.kernels.numba_cpu.job import CONV, GIVEN, KERNEL, POOL, Job
-from pacx.kernels.numba_cpu.pool import pool, pool_backward, weigh_kernel
+from pacx.kernels.numba_cpu.jit import call, device
+from pacx.kernels.numba_cpu.job import Job
+from pacx.kernels.numba_cpu.scalars import add_to_sum, element
 from pacx.kernels.numba_cpu.simd.memory import Pointer, advance, fill
 from pacx.kernels.numba_cpu.simd.tiles import lane_sum, lanes, load, splat, store
-from pacx.kernels.numba_cpu.spans import ADD, READ, WRITE, clear, transpose
-from pacx.kernels.numba_cpu.staging import (
-    drop_absent_taps,
-    drop_masked,
-    move_channels,
-    move_kernel,
-    read_data,
-    read_kernel_inputs,
-    write_output_mask,
-)
-
-
-@device
-def _make_kernel(job: Job, s: Pointer, tile: int) -> None:
-    if job.affinity == GIVEN:
-        drop_absent_taps(job, s, tile, advance(s, job.at.kernel))
-    else:
-        adapt(job, s, tile)
+from pacx.kernels.numba_cpu.spans import clear
+from pacx.kernels.numba_cpu.staging import move
 
 
 @device
 def _chunk_at(job: Job, first: int) -> tuple[int, int, int, bool, bool]:
     """The chunk's size, the outputs it adds to, and whether it is their first and their last."""
-    inputs, outputs = job.in_channels // job.groups, job.out_channels // job.groups
-    group, within = divmod(first, inputs)
-    count = min(job.chunk, inputs - within)
-    if job.operator == POOL:
+    within = first % job.group_in
+    count = min(job.chunk, job.group_in - within)
+    if job.is_pool:
         return count, first, count, True, True
-    return count, group * outputs, outputs, within == 0, within + count == inputs
+    first_output = first // job.group_in * job.group_out
+    return count, first_output, job.group_out, within == 0, within + count == job.group_in
 
 
-@device
 def forward(job: Job, s: Pointer) -> None:
-    read_kernel_inputs(job, s)
-    spans, result = job.output_spans, advance(s, job.at.result)
-    if job.operator == KERNEL:
-        for tile in range(job.tile_count):
-            _make_kernel(job, s, tile)
-        move_kernel(job, advance(s, job.at.kernel), job.y, WRITE)
+    stages, spans = job.stages, job.output_spans
+    data, result = advance(s, job.at.data), advance(s, job.at.result)
+    call(stages.read, (job, s))
     first = 0
     while first < job.in_channels:
         count, first_output, outputs, opens, closes = _chunk_at(job, first)
-        read_data(job, s, first, count)
-        for o in range(outputs if opens else 0):
-            bias = parameter(s, job.bias, first_output + o) if job.bias.address else 0.0
+        move(job, data, job.data_spans, job.x, first, count)
+        call(stages.drop_masked, (job, s, data, count))
+        for o in range(outputs * opens):
+            bias = element(s, job.bias, first_output + o) if job.bias.address else 0.0
             fill(advance(result, o * spans.pitch), spans.cells, bias)
         for tile in range(job.tile_count):
             if first == 0:
-                _make_kernel(job, s, tile)
-            if job.operator == CONV:
-                convolve(job, s, tile, first, count)
-            else:
-                if first == 0 and job.weight.address:
-                    weigh_kernel(job, s, tile)
-                pool(job, s, tile, first, count)
+                call(stages.make_kernel, (job, s, tile))
+                call(stages.weigh, (job, s, tile))
+            call(stages.apply, (job, s, tile, first, count))
         if closes:
-            move_channels(job, result, spans, job.y, first_output, outputs, WRITE)
+            move(job, result, spans, job.y, first_output, outputs)
         first += count
-    if job.output_mask.address:
-        write_output_mask(job, s)
+    call(stages.write_output_mask, (job, s))
 
 
-@device
-def _read_grad_y(job: Job, s: Pointer, first: int, outputs: int) -> None:
-    spans, grad_y = job.output_spans, advance(s, job.at.result)
-    move_channels(job, grad_y, spans, job.grad_y, first, outputs, READ)
-    if job.wants_weight:
-        to = advance(s, job.at.transposed)
-        transpose(to, job.weight_pitch, grad_y, spans.pitch, outputs, spans.cells, False)
-    for o in range(outputs if job.sum_at.bias >= 0 else 0):
+def kernel_forward(job: Job, s: Pointer) -> None:
+    call(job.stages.read, (job, s))
+    for tile in range(job.tile_count):
+        call(job.stages.make_kernel, (job, s, tile))
+    call(job.stages.move_kernel, (job, advance(s, job.at.kernel), job.y))
+    call(job.stages.write_output_mask, (job, s))
+
+
+def sum_bias(job: Job, s: Pointer, first: int, outputs: int) -> None:
+    for o in range(outputs):
         total = splat(s, 0)
-        for lane in range(0, spans.cells, lanes(s)):
-            total += load(grad_y, o * spans.pitch + lane)
+        for lane in range(0, job.output_spans.cells, lanes(s)):
+            total += load(s, job.at.result + o * job.output_spans.pitch + lane)
         add_to_sum(job, job.sum_at.bias, first + o, lane_sum(total))
 
 
 @device
-def _backward_tile(job: Job, s: Pointer, tile: int, first: int, count: int) -> None:
-    grad_kernel = advance(s, job.at.grad_kernel)
-    if first == 0:
-        _make_kernel(job, s, tile)
-        for row in range(0 if job.operator == KERNEL else job.tap_count * job.heads):
-            store(grad_kernel, tile * job.kernel_step + row * job.kernel_pitch, 0)
-    if job.operator == CONV:
-        convolve_backward(job, s, tile, first, count)
-    elif job.operator == POOL:
-        pool_backward(job, s, tile, first, count)
-    if first + count == job.in_channels and job.wants_kernel:
-        if job.affinity == GIVEN:
-            drop_absent_taps(job, s, tile, grad_kernel)
-        else:
-            pull_back(job, s, tile)
+def _open_backward(job: Job, s: Pointer) -> None:
+    call(job.stages.read, (job, s))
+    if job.grad_guide.address:
+        clear(advance(s, job.at.grad_guide), job.guide_channels * job.guide_spans.pitch)
 
 
 @device
-def backward(job: Job, s: Pointer) -> None:
-    read_kernel_inputs(job, s)
-    grad_data, grad_guide = advance(s, job.at.grad_data), advance(s, job.at.grad_guide)
+def _close_backward(job: Job, s: Pointer) -> None:
     guides = job.guide_channels
-    if job.grad_guide.address:
-        clear(grad_guide, guides * job.guide_spans.pitch)
+    move(job, advance(s, job.at.grad_guide), job.guide_spans, job.grad_guide, 0, guides)
+    move(job, advance(s, job.at.grad_centres), job.output_spans, job.grad_centre, 0, guides)
+    if job.grad_kernel.address:
+        call(job.stages.move_kernel, (job, advance(s, job.at.grad_kernel), job.grad_kernel))
+
+
+def backward(job: Job, s: Pointer) -> None:
+    stages, spans = job.stages, job.data_spans
+    data, grad_data = advance(s, job.at.data), advance(s, job.at.grad_data)
+    _open_backward(job, s)
     first = 0
-    if job.operator == KERNEL:
-        move_kernel(job, advance(s, job.at.grad_kernel), job.grad_y, READ)
-        for tile in range(job.tile_count):
-            _backward_tile(job, s, tile, 0, 0)
     while first < job.in_channels:
         count, first_output, outputs, opens, _ = _chunk_at(job, first)
         if opens:
-            _read_grad_y(job, s, first_output, outputs)
-        read_data(job, s, first, count)
+            move(
+                job, advance(s, job.at.result), job.output_spans, job.grad_y, first_output, outputs
+            )
+            call(stages.transpose_grad_y, (job, s))
+            call(stages.sum_bias, (job, s, first_output, outputs))
+        move(job, data, spans, job.x, first, count)
+        call(stages.drop_masked, (job, s, data, count))
         if job.grad_x.address:
-            clear(grad_data, count * job.data_spans.pitch)
+            clear(grad_data, count * spans.pitch)
         for tile in range(job.tile_count):
-            _backward_tile(job, s, tile, first, count)
+            if first == 0:
+                call(stages.make_kernel, (job, s, tile))
+                grad_kernel = advance(s, job.at.grad_kernel + tile * job.kernel_step)
+                for row in range(job.tap_count * job.heads):
+                    store(grad_kernel, row * job.kernel_pitch, 0)
+            call(stages.apply, (job, s, tile, first, count))
+            if first + count == job.in_channels:
+                call(stages.pull_back, (job, s, tile))
         if job.grad_x.address:
-            drop_masked(job, s, grad_data, count)
-            move_channels(job, grad_data, job.data_spans, job.grad_x, first, count, ADD)
+            call(stages.drop_masked, (job, s, grad_data, count))
+            move(job, grad_data, spans, job.grad_x, first, count)
         first += count
-    if job.grad_guide.address:
-        move_channels(job, grad_guide, job.guide_spans, job.grad_guide, 0, guides, ADD)
-    if job.grad_centre.address:
-        grad_centres = advance(s, job.at.grad_centres)
-        move_channels(job, grad_centres, job.output_spans, job.grad_centre, 0, guides, WRITE)
-    if job.grad_kernel.address:
-        move_kernel(job, advance(s, job.at.grad_kernel), job.grad_kernel, WRITE)
+    _close_backward(job, s)
+
+
+def kernel_backward(job: Job, s: Pointer) -> None:
+    _open_backward(job, s)
+    call(job.stages.move_kernel, (job, advance(s, job.at.grad_kernel), job.grad_y))
+    for tile in range(job.tile_count):
+        call(job.stages.make_kernel, (job, s, tile))
+        call(job.stages.pull_back, (job, s, tile))
+    _close_backward(job, s)

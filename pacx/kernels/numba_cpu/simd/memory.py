@@ -89,22 +89,35 @@ def fill(typing: Any, to: Type, count: Type, number: Type) -> Any:
 
 def _row_mover(add: bool) -> Any:
     @intrinsic
-    def move(typing: Any, to: Type, source: Type, count: Type) -> Any:
+    def move(typing: Any, to: Type, to_step: Type, source: Type, step: Type, count: Type) -> Any:
         def lower(context: Any, builder: Builder, _: Any, arguments: Sequence[Value]) -> None:
-            target, origin, size = arguments
+            target, target_step, origin, origin_step, size = arguments
 
-            def step(at: Value, mask: Value) -> None:
+            def one_register(at: Value, mask: Value) -> None:
                 _put(builder, target, at, emit.load(builder, origin, at, mask), mask, add)
 
-            _over_registers(builder, size, emit.register_type(target.type.pointee).count, step)
+            def one_element(i: Value, _: Sequence[Value]) -> Sequence[Value]:
+                value = builder.load(builder.gep(origin, [builder.mul(i, origin_step)]))
+                cell = builder.gep(target, [builder.mul(i, target_step)])
+                builder.store(builder.fadd(builder.load(cell), value) if add else value, cell)
+                return ()
 
-        return types.void(to, source, _INT), lower
+            dense = builder.icmp_signed("==", builder.mul(target_step, origin_step), emit.index(1))
+            with builder.if_else(dense) as (vectors, scalars):
+                with vectors:
+                    width = emit.register_type(target.type.pointee).count
+                    _over_registers(builder, size, width, one_register)
+                with scalars:
+                    emit.loop(builder, size, (), one_element)
+
+        return types.void(to, _INT, source, _INT, _INT), lower
 
     return move
 
 
-copy_row = _row_mover(add=False)  # to[:count] = source[:count]
-add_row = _row_mover(add=True)  # to[:count] += source[:count]
+# to[i * to_step] (+)= source[i * step] for i < count. One of the two steps is 1.
+copy_row = _row_mover(add=False)
+add_row = _row_mover(add=True)
 
 
 @intrinsic

@@ -1,0 +1,1 @@
+"""The benchmark behind `pacx bench`. Every figure is a ratio of times taken in one run."""

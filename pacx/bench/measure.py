@@ -1,0 +1,107 @@
+"""Time, peak memory, and what the machine can do at best."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+
+Step = Callable[[], Any]
+
+_SAMPLE_SECONDS = 0.02  # a shorter step is repeated within a sample
+_FLUSH_BYTES = 256 << 20  # more than any GPU's second-level cache
+
+
+class Timing(TypedDict):
+    median: float  # seconds
+    spread: float  # the interquartile range over the median
+
+
+def _sample(step: Step, calls: int, device: str) -> float:
+    if device == "cpu":
+        began = time.perf_counter()
+        for _ in range(calls):
+            step()
+        return (time.perf_counter() - began) / calls
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device).zero_()
+    torch.cuda.synchronize()  # or the flush would hide the cost of launching
+    start.record()
+    step()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000
+
+
+def time_in_turns(
+    steps: Mapping[str, Step], repeats: int, device: str = "cpu"
+) -> dict[str, Timing]:
+    """Each round times every step once, so that a change in the machine's speed hits them alike."""
+    calls = {}
+    for name, step in steps.items():
+        step()
+        calls[name] = max(1, int(_SAMPLE_SECONDS / _sample(step, 1, device)))
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(repeats):
+        for name, step in steps.items():
+            samples[name].append(_sample(step, calls[name], device))
+    timings = {}
+    for name, seconds in samples.items():
+        low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
+        timings[name] = Timing(median=median, spread=(high - low) / median)
+    return timings
+
+
+def _resident(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def peak_bytes(step: Step, device: str = "cpu") -> int | None:
+    """The most memory that a step adds, its results included. On a CPU it needs Linux and glibc."""
+    gc.collect()
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+    from pacx.kernels.numba_cpu.launch import Arena
+
+    Arena.spare.clear()  # so that kept scratch is counted
+    try:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    except (OSError, AttributeError, TypeError):
+        return None
+    before = _resident("VmRSS")
+    results = step()
+    peak = max(_resident("VmHWM"), _resident("VmRSS")) - before
+    del results
+    return peak
+
+
+def machine_peaks(device: str, dtype: torch.dtype) -> tuple[float, float]:
+    """Operations a second in a large matrix product, and bytes a second in a large copy."""
+    on_cpu = device == "cpu"
+    side = 1536 if on_cpu else 8192
+    dtype = torch.promote_types(dtype, torch.float32) if on_cpu else dtype
+    matrix = torch.ones(side, side, device=device, dtype=dtype)
+    source = torch.ones((256 if on_cpu else 2048) << 20, dtype=torch.uint8, device=device)
+    product, target = torch.empty_like(matrix), torch.empty_like(source)
+    steps: dict[str, Step] = {
+        "product": lambda: torch.mm(matrix, matrix, out=product),
+        "copy": lambda: target.copy_(source),
+    }
+    allowed = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32
+    try:
+        timings = time_in_turns(steps, 5, device)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = allowed
+    return 2 * side**3 / timings["product"]["median"], 2 * len(source) / timings["copy"]["median"]

@@ -1,0 +1,195 @@
+"""Questions about the CPU backend beyond its rivals. Each gives rows with a value and a limit."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from time import perf_counter, sleep
+from typing import Any, NamedTuple
+
+import torch
+
+from pacx.bench.measure import Step, peak_bytes, time_in_turns
+from pacx.bench.rivals import Contest, Setting
+from pacx.bench.workloads import MODES, Workload
+
+
+class Row(NamedTuple):
+    question: str
+    case: str
+    value: float | None
+    limit: float
+    at_least: bool = False
+
+
+def _checked(workload: Workload, setting: Setting, **options: bool) -> Contest:
+    contest = Contest(workload, setting, **options)
+    contest.check_pacx()
+    return contest
+
+
+def _ratio(numerator: Step, denominator: Step, repeats: int) -> float:
+    timings = time_in_turns({"over": numerator, "under": denominator}, repeats)
+    return timings["over"]["median"] / timings["under"]["median"]
+
+
+def _on_threads(count: int, step: Step) -> Any:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        return step()
+    finally:
+        torch.set_num_threads(before)
+
+
+def two_threads(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
+    pacx = _checked(workload, setting).pacx
+    for mode in MODES:
+        one, two = (partial(_on_threads, count, getattr(pacx, mode)) for count in (1, 2))
+        yield Row(
+            "Speed on two threads", f"{workload.name} {mode}", _ratio(one, two, repeats), 1.6, True
+        )
+
+
+def between_layers(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
+    """The layer's own time right after a torch operation, whose threads are still spinning."""
+    contest = _checked(workload, setting)
+    other = torch.nn.Conv2d(16, 16, 3, padding=1).requires_grad_(False)
+    picture = torch.randn(1, 16, 128, 128)
+
+    def after(prelude: Step) -> float:
+        prelude()
+        began = perf_counter()
+        contest.pacx.forward()
+        return perf_counter() - began
+
+    def alone() -> None:
+        sleep(0.1)
+        contest.pacx.forward()
+
+    def measure() -> float:
+        pairs = [(after(partial(other, picture)), after(alone)) for _ in range(repeats)]
+        beside, apart = torch.tensor(pairs).median(0).values
+        return float(beside / apart)
+
+    yield Row(
+        "Time after a torch layer, on two threads", workload.name, _on_threads(2, measure), 1.1
+    )
+
+
+def awkward_sizes(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
+    space = workload.size[1:]
+    shrink = 4 if workload.rank == 2 else 2
+    variants = {
+        "one pixel less": (workload._replace(size=(1, *[n - 1 for n in space])), False),
+        "one channel more": (workload._replace(channels=workload.channels + 1), False),
+        "batch of 16": (workload._replace(size=(16, *[n // shrink for n in space])), False),
+    }
+    if workload.rank == 2:
+        variants["channels-last"] = (workload, True)
+    usual = _checked(workload, setting).pacx
+    for name, (variant, channels_last) in variants.items():
+        other = _checked(variant, setting, channels_last=channels_last).pacx
+        for mode in MODES:
+            ratio = _ratio(getattr(other, mode), getattr(usual, mode), repeats)
+            per_product = ratio * workload.products / variant.products
+            yield Row(f"Time per product, {name}", f"{workload.name} {mode}", per_product, 1.3)
+
+
+def ten_times_the_pixels(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
+    *rest, height, width = workload.size
+    small = _checked(workload, setting).pacx
+    large = _checked(workload._replace(size=(*rest, 5 * height // 2, 4 * width)), setting).pacx
+    for mode in MODES:
+        steps = getattr(large, mode), getattr(small, mode)
+        case = f"{workload.name} {mode}"
+        yield Row("Time for ten times the pixels", case, _ratio(*steps, repeats), 12)
+        more, less = map(peak_bytes, steps)
+        yield Row(
+            "Memory for ten times the pixels", case, more / less if more and less else None, 12
+        )
+
+
+def underflow(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
+    """Raw colours with `sigma=1`. Noise of a few levels puts the most affinities near 1e-40."""
+    usual, raw = _checked(workload, setting), Contest(workload, setting)
+    with torch.no_grad():
+        raw.guide.mul_(10).add_(128).round_().clamp_(0, 255)
+    raw.check_pacx()
+    for mode in MODES:
+        ratio = _ratio(getattr(raw.pacx, mode), getattr(usual.pacx, mode), repeats)
+        yield Row("Time with a guide that underflows", f"{workload.name} {mode}", ratio, 1.1)
+
+
+def forward_memory(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
+    large = {
+        "bilateral": workload._replace(window=15, size=(1, 1080, 1920)),
+        "upsample": workload._replace(size=(1, 540, 960)),
+    }.get(workload.name)
+    if large:
+        contest = _checked(large, setting)
+        peak = peak_bytes(contest.pacx.forward)
+        beyond = None if peak is None else max(0, peak - contest.grad_y.nbytes) / 1e6
+        case = f"{large.name}, window {large.window}, from {large.size[1]} x {large.size[2]}"
+        yield Row("MB that forward needs beyond its output", case, beyond, 64)
+
+
+_FIRST_CALL = """
+import sys, time
+from pacx.bench.rivals import Contest, Setting
+from pacx.bench.workloads import WORKLOADS
+pacx = Contest(WORKLOADS[sys.argv[1]], Setting("cpu", sys.argv[2], sys.argv[3] or None)).pacx
+began = time.perf_counter()
+pacx.forward()
+print(time.perf_counter() - began)
+"""
+
+
+def first_call(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
+    """In a new process, so it includes importing Numba."""
+    command = [
+        sys.executable,
+        "-c",
+        _FIRST_CALL,
+        workload.name,
+        setting.dtype,
+        setting.backend or "",
+    ]
+    with tempfile.TemporaryDirectory() as cache:
+        for state, limit in (("an empty", 10), ("a filled", 1.5)):
+            printed = subprocess.check_output(command, env=os.environ | {"NUMBA_CACHE_DIR": cache})
+            yield Row(
+                f"Seconds for the first call, {state} cache", workload.name, float(printed), limit
+            )
+
+
+STUDIES: dict[str, Callable[[Workload, Setting, int], Iterator[Row]]] = {
+    "threads": two_threads,
+    "between-layers": between_layers,
+    "awkward": awkward_sizes,
+    "scaling": ten_times_the_pixels,
+    "underflow": underflow,
+    "memory": forward_memory,
+    "first-call": first_call,
+}
+
+
+def run_studies(
+    names: Sequence[str],
+    workloads: Sequence[Workload],
+    setting: Setting,
+    repeats: int,
+    progress: Callable[[str], None],
+) -> list[dict[str, Any]]:
+    """The report's `studies`. `tiny` measures only the cost of a call, so it is left out."""
+    rows = []
+    for name in names:
+        for workload in workloads:
+            if workload.name != "tiny":
+                progress(f"{workload.name}: {name}")
+                rows += [row._asdict() for row in STUDIES[name](workload, setting, repeats)]
+    return rows

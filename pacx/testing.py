@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from pacx import api
 from pacx.adapters import common_adapter
+from pacx.adapters.base import EagerAdapter
 from pacx.adapters.numpy import ADAPTER as NUMPY
 from pacx.checks.arguments import check_wrt
 from pacx.problem import Call
@@ -33,7 +34,7 @@ def assert_matches_reference(
         function: `conv`, `conv_transpose`, `pool`, `pool_transpose` or `adapting_kernel`.
         tolerance: The largest error allowed, over the expected array's largest magnitude or 1.
             The default follows the coarser of the array's dtype and the result's: 1e-10 for
-            float64, 5e-5 for float32, 4e-3 for float16 and 3e-2 for bfloat16.
+            float64, 5e-5 for float32, 4e-3 for float16 and TF32, and 3e-2 for bfloat16.
 
     Returns:
         That error for `y`, for any `output_mask`, and for each gradient as `grad_{name}`.
@@ -59,12 +60,15 @@ def assert_matches_reference(
 
     pairs = list(zip(("y", "output_mask"), outputs, expected, (dtypes["y"], "bool"), strict=False))
     pairs += [(f"grad_{n}", gradients[n], expected_gradients[n], dtypes[n]) for n in names]
-    errors = {}
+    errors, precision = {}, dtypes["y"]
+    on_tensor_cores = prepared.device.kind == "cuda" and call.options.operator == "conv"
+    if precision == "float32" and on_tensor_cores and isinstance(adapter, EagerAdapter):
+        precision = "float16" if adapter.context(prepared.device).allow_tf32 else precision
     for name, array, truth, dtype in pairs:
         found, wanted = adapter.describe(name, array), (truth.shape, dtype, prepared.device)
         if found != wanted:
             raise AssertionError(f"{name} has shape, dtype and device {found}, expected {wanted}")
-        allowed = max(_TOLERANCES.get(dtype, 0.0), _TOLERANCES[dtypes["y"]])
+        allowed = max(_TOLERANCES.get(dtype, 0.0), _TOLERANCES[precision])
         allowed = allowed if tolerance is None else tolerance
         errors[name] = relative_error(adapter.to_numpy(array), truth)
         if not errors[name] <= allowed:

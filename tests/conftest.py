@@ -3,6 +3,8 @@ from hypothesis import HealthCheck, settings
 
 from tests import targets
 
+collect_ignore = ["gpu"]  # `make test-gpu` names that folder
+
 settings.register_profile(
     "quick",
     derandomize=True,

@@ -1,0 +1,115 @@
+"""Calls that are cut into many blocks, at the edges of their memory."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+from hypothesis import given
+
+import pacx
+from pacx.adapters.numpy import ADAPTER
+from pacx.kernels.numba_cpu import blocking, jit, launch, plan
+from pacx.testing import assert_matches_reference
+from tests.helpers import noise
+from tests.strategies import calls
+
+
+def forget_plans():
+    plan.plan_for.cache_clear()
+    blocking.choose_blocking.cache_clear()
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(blocking, "SCRATCH_BYTES", 1000)
+    monkeypatch.setattr(plan, "THREADED_CYCLES", 0)
+    forget_plans()
+    yield
+    forget_plans()
+
+
+def guarded(shape, dtype, at_end):
+    """An array that ends, or starts, at a page which cannot be touched."""
+    size, page = int(np.prod(shape)) * np.dtype(dtype).itemsize, mmap.PAGESIZE
+    inner = -(-size // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    memory[:] = 0xFF  # NaN, so that an element that is never written shows
+    for offset in (0, page + inner):
+        address = ctypes.c_void_p(memory.ctypes.data + offset)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    start = page + inner - size if at_end else page
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+@pytest.mark.usefixtures("small_blocks")
+@given(calls(layouts=("contiguous", "channels_last"), largest=(200, 20, 5)))
+def test_many_blocks_on_threads_match_the_reference(call):
+    function, arguments = call
+    assert_matches_reference(function, **arguments)
+
+
+@pytest.mark.parametrize("at_end", [True, False])
+@given(call=calls(layouts=("contiguous", "channels_last")))
+def test_no_access_strays_past_an_array_or_the_scratch(at_end, call):
+    def place(array):
+        order = np.argsort(array.strides, kind="stable")[::-1]
+        copy = guarded(array.transpose(order).shape, array.dtype, at_end).transpose(order.argsort())
+        copy[...] = array
+        return copy
+
+    def arena(size):
+        made = object.__new__(launch.Arena)
+        made.bytes = guarded(-(-size // 64) * 64, np.uint8, at_end)
+        made.size, made.address = launch.KEPT_BYTES + 1, made.bytes.ctypes.data
+        return made
+
+    function, arguments = call
+    placed = {n: place(a) if isinstance(a, np.ndarray) else a for n, a in arguments.items()}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ADAPTER, "empty", lambda shape, dtype, *_: guarded(shape, dtype, at_end))
+        patch.setattr(launch.Arena, "take", arena)
+        assert_matches_reference(function, **placed)
+
+
+@pytest.mark.parametrize("function", [pacx.conv, pacx.conv_transpose])
+def test_the_bits_do_not_depend_on_the_number_of_threads(function):
+    x, guide, weight, bias = noise((2, 20, 90, 110), (1, 3, 90, 110), (20, 20, 5, 5), (20,))
+    affinity = pacx.Gaussian(np.full(3, 2.0), np.array(3.0))
+    runs = []
+    for threads in (1, 2, 5):
+        pacx.set_num_threads(threads)
+        y, pullback = pacx.vjp(function, x, guide, weight, bias, padding=2, affinity=affinity)
+        runs.append((y, pullback(x)))
+    np.testing.assert_equal(runs[1:], runs[:1] * 2)
+
+
+@pytest.mark.parametrize("shape", [(65_536, 2, 2, 3), (1, 2, 70_000, 3), (1, 2, 3, 70_000)])
+def test_a_long_axis(shape):
+    x, guide, weight = noise(shape, shape, (2, 2, 3, 3))
+    assert_matches_reference(pacx.conv, x, guide, weight, padding=1)
+
+
+def test_more_than_two_billion_elements():
+    """`x` is a view over untouched pages, whose last channel starts past 2^31."""
+    side, channels = 2**15, 3
+    memory = mmap.mmap(-1, 4 * channels * side * side, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    x = np.frombuffer(memory, np.float32).reshape(1, channels, side, side)
+    step, guide = 4096, np.broadcast_to(noise((side,)), (1, 1, side, side))
+    x[0, -1, ::step, ::step] = values = noise((8, 8))
+    y = pacx.pool(x, guide, 3, padding=1, stride=step)
+    np.testing.assert_array_equal(y[0, -1], values)
+
+
+def test_a_new_size_compiles_nothing():
+    def train(height, width):
+        x, guide, weight = noise((1, 4, height, width), (1, 3, height, width), (4, 4, 3, 3))
+        pacx.vjp(pacx.conv, x, guide, weight, padding=1)[1](x)
+        return jit.stage.cache_info().misses + jit.entry.cache_info().misses
+
+    assert train(8, 8) == max(train(1 + 3 * i, 96 - 5 * i) for i in range(20))
+
+
+def test_the_callers_float_mode_is_restored():
+    pacx.pool(*noise((1, 1, 8), (1, 1, 8)), 3)
+    assert np.float32(1e-38) / np.float32(100) > 0

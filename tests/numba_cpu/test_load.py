@@ -1,0 +1,100 @@
+"""Threads, processes and interruptions."""
+
+import gc
+import multiprocessing
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import pacx
+from pacx.kernels.numba_cpu import launch
+from tests.helpers import noise
+
+
+def train(seed):
+    x, guide, weight = noise((1, 8, 64, 96), (1, 3, 64, 96), (8, 8, 5, 5), seed=seed)
+    y, pullback = pacx.vjp(pacx.conv, x, guide, weight, padding=2, backend="numba_cpu")
+    return y, pullback(x)
+
+
+def train_on_two_threads(seed):
+    pacx.set_num_threads(2)
+    return train(seed)
+
+
+def test_eight_threads_at_once():
+    expected = [train(seed) for seed in range(32)]
+    with ThreadPoolExecutor(8) as pool:
+        np.testing.assert_equal(list(pool.map(train, range(32))), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_child_process_after_the_parent_used_its_threads(method):
+    expected = train(1)
+    assert any(thread.name.startswith("pacx") for thread in threading.enumerate())
+    with multiprocessing.get_context(method).Pool(1) as pool:
+        np.testing.assert_equal(pool.apply_async(train_on_two_threads, [1]).get(120), expected)
+
+
+def filter_picture(seeds):
+    torch.set_num_threads(2)
+    picture = torch.from_numpy(noise((1, 3, 150, 150), seed=seeds[0]))
+    return pacx.pool(picture, picture, 7, normalize=True).numpy().tobytes()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_dataloader_worker():
+    threads = torch.get_num_threads()
+    expected = [filter_picture([seed]) for seed in range(3)]
+    torch.set_num_threads(threads)
+    options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 120}
+    loader = torch.utils.data.DataLoader(range(3), collate_fn=filter_picture, **options)
+    assert list(loader) == expected
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_ctrl_c_stops_a_long_call_and_the_next_works(monkeypatch, threads):
+    pacx.set_num_threads(threads)
+    picture = noise((1, 3, 900, 900))
+    expected = train(0)
+    pacx.pool(picture[..., :70, :70], picture[..., :70, :70], 65)
+    plan_for, done = launch.plan_for, []
+
+    def watched_plan(*key):
+        plan = plan_for.__wrapped__(*key)
+        run = plan.run
+
+        def run_then_interrupt(job, scratch, first, last, slot):
+            run(job, scratch, first, last, slot)
+            done.append((last - first) / plan.waves[0][1])
+            if len(done) == 1:
+                signal.raise_signal(signal.SIGINT)
+
+        plan.run = run_then_interrupt
+        return plan
+
+    with monkeypatch.context() as patch:
+        patch.setattr(launch, "plan_for", watched_plan)
+        with pytest.raises(KeyboardInterrupt):
+            pacx.pool(picture, picture, 65)
+    assert 0 < sum(done) < 0.25
+    np.testing.assert_equal(train(0), expected)
+
+
+def test_ten_thousand_steps_hold_no_more_memory():
+    x, guide, weight = noise((1, 4, 8, 8), (1, 3, 8, 8), (4, 4, 3, 3))
+
+    def blocks_after(steps):
+        for _ in range(steps):
+            pacx.vjp(pacx.conv, x, guide, weight, padding=1)[1](x)
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    warm = blocks_after(500)
+    assert blocks_after(10_000) - warm < 500

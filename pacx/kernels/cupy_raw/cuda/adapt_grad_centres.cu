@@ -12,9 +12,10 @@ struct ParameterGradients {
   Partials sigma, spatial_sigma, alpha, exponent;
 };
 
-KERNEL adapt_grad_centres(Extent extent, Field heads, Guide guide, Stack<const Real> kernel,
-                          Image<const Real> divisors, Stack<const Real> grad_kernel,
-                          Stack<Real> slope, Image<Real> grad_centres, ParameterGradients grads) {
+LARGE_KERNEL adapt_grad_centres(Extent extent, Field heads, Guide guide, Stack<const Real> kernel,
+                                Image<const Real> divisors, Stack<const Real> grad_kernel,
+                                Stack<Real> slope, Image<Real> grad_centres,
+                                ParameterGradients grads) {
   const Tile tile(extent, heads);
   if (tile.beyond_grid()) return;
   const Index n = tile.item, head = tile.head;

@@ -16,6 +16,7 @@ from pacx.kernels.contract import CPU, Buffer, Context, Device
 from pacx.problem import FLOAT_DTYPES, Array
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_HAS_OPENMP = torch.backends.openmp.is_available()
 _FLOAT_NAMES = {getattr(torch, name): name for name in FLOAT_DTYPES}
 
 
@@ -91,7 +92,7 @@ class Tensors(EagerAdapter):
     def context(self, device: Device) -> Context:
         allocate = partial(self.scratch, device)
         if device.kind == "cpu":
-            return Context(device, allocate, torch.get_num_threads())
+            return Context(device, allocate, torch.get_num_threads(), _HAS_OPENMP)
         stream = torch.cuda.current_stream(device.ordinal).cuda_stream
         return Context(device, allocate, stream=stream, allow_tf32=_allows_tf32())
 

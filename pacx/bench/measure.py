@@ -71,7 +71,7 @@ def peak_bytes(step: Step, device: str = "cpu") -> int | None:
         before = torch.cuda.memory_allocated()
         step()
         return torch.cuda.max_memory_allocated() - before
-    from pacx.kernels.numba_cpu.launch import Arena
+    from pacx.kernels.numba_cpu.arena import Arena
 
     Arena.spare.clear()  # so that kept scratch is counted
     try:

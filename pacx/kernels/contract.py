@@ -71,6 +71,7 @@ class Context(NamedTuple):
     # Uninitialised contiguous scratch from the caller's allocator, valid while it is referenced.
     allocate: Callable[[Shape, str], Buffer]
     threads: int = 1
+    has_openmp: bool = False  # the caller's framework runs on OpenMP threads, which may be used
     stream: int = 0  # the CUDA stream's handle
     allow_tf32: bool = False
 
@@ -86,8 +87,8 @@ class Backend(Protocol):
     and, if `READS_HALF`, `x`, its gradient, `y` and `grad_y`, which share one dtype.
     Every buffer is C-contiguous, but for `IMAGES` and their gradients if `READS_STRIDES`.
 
-    Outputs arrive uninitialised. Nothing is kept from forward for backward: recomputing the
-    adapting kernel is cheaper than storing it.
+    Outputs are dense, in some order of axes, and arrive uninitialised. Nothing is kept from
+    forward for backward: recomputing the adapting kernel is cheaper than storing it.
     """
 
     READS_HALF: bool

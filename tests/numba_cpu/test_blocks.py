@@ -9,7 +9,8 @@ from hypothesis import given
 
 import pacx
 from pacx.adapters.numpy import ADAPTER
-from pacx.kernels.numba_cpu import blocking, jit, launch, plan
+from pacx.kernels.numba_cpu import blocking, jit, plan
+from pacx.kernels.numba_cpu.arena import KEPT_BYTES, Arena
 from pacx.testing import assert_matches_reference
 from tests.helpers import noise
 from tests.strategies import calls
@@ -59,16 +60,16 @@ def test_no_access_strays_past_an_array_or_the_scratch(at_end, call):
         return copy
 
     def arena(size):
-        made = object.__new__(launch.Arena)
+        made = object.__new__(Arena)
         made.bytes = guarded(-(-size // 64) * 64, np.uint8, at_end)
-        made.size, made.address = launch.KEPT_BYTES + 1, made.bytes.ctypes.data
+        made.size, made.address = KEPT_BYTES + 1, made.bytes.ctypes.data
         return made
 
     function, arguments = call
     placed = {n: place(a) if isinstance(a, np.ndarray) else a for n, a in arguments.items()}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ADAPTER, "empty", lambda shape, dtype, *_: guarded(shape, dtype, at_end))
-        patch.setattr(launch.Arena, "take", arena)
+        patch.setattr(Arena, "take", arena)
         assert_matches_reference(function, **placed)
 
 

@@ -15,6 +15,8 @@ import pacx
 from pacx.kernels.numba_cpu import launch
 from tests.helpers import noise
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+
 
 def train(seed):
     x, guide, weight = noise((1, 8, 64, 96), (1, 3, 64, 96), (8, 8, 5, 5), seed=seed)
@@ -33,7 +35,6 @@ def test_eight_threads_at_once():
         np.testing.assert_equal(list(pool.map(train, range(32))), expected)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_child_process_after_the_parent_used_its_threads(method):
     expected = train(1)
@@ -42,33 +43,44 @@ def test_a_child_process_after_the_parent_used_its_threads(method):
         np.testing.assert_equal(pool.apply_async(train_on_two_threads, [1]).get(120), expected)
 
 
+@pytest.fixture
+def two_torch_threads():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)
+
+
 def filter_picture(seeds):
     torch.set_num_threads(2)
     picture = torch.from_numpy(noise((1, 3, 150, 150), seed=seeds[0]))
     return pacx.pool(picture, picture, 7, normalize=True).numpy().tobytes()
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_dataloader_worker():
-    threads = torch.get_num_threads()
+def test_a_forked_dataloader_worker(two_torch_threads):
     expected = [filter_picture([seed]) for seed in range(3)]
-    torch.set_num_threads(threads)
     options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 120}
     loader = torch.utils.data.DataLoader(range(3), collate_fn=filter_picture, **options)
     assert list(loader) == expected
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-def test_ctrl_c_stops_a_long_call_and_the_next_works(monkeypatch, threads):
+def test_a_fork_does_not_wait_for_torchs_lost_threads(two_torch_threads):
+    expected = filter_picture([0])
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(filter_picture, [[0]]).get(120) == expected
+
+
+@pytest.mark.parametrize(("threads", "kind"), [(1, np.asarray), (2, np.asarray), (2, torch.tensor)])
+def test_ctrl_c_stops_a_long_call_and_the_next_works(monkeypatch, two_torch_threads, threads, kind):
     pacx.set_num_threads(threads)
-    picture = noise((1, 3, 900, 900))
+    picture = kind(noise((1, 3, 900, 900)))
     expected = train(0)
     pacx.pool(picture[..., :70, :70], picture[..., :70, :70], 65)
     plan_for, done = launch.plan_for, []
 
     def watched_plan(*key):
         plan = plan_for.__wrapped__(*key)
-        run = plan.run
+        run = plan.run_blocks
 
         def run_then_interrupt(job, scratch, first, last, slot):
             run(job, scratch, first, last, slot)
@@ -76,7 +88,7 @@ def test_ctrl_c_stops_a_long_call_and_the_next_works(monkeypatch, threads):
             if len(done) == 1:
                 signal.raise_signal(signal.SIGINT)
 
-        plan.run = run_then_interrupt
+        plan.run_blocks = run_then_interrupt
         return plan
 
     with monkeypatch.context() as patch:

@@ -20,7 +20,7 @@ READS_STRIDES = True
 def forward(problem: Problem, inputs: Buffers, outputs: Buffers, context: Context) -> None:
     operands = {**inputs, **outputs}
     _smooth_centres(problem, operands, context)
-    launch.run(problem, operands, {}, context.threads)
+    launch.run(problem, operands, {}, context)
 
 
 def backward(problem: Problem, inputs: Buffers, gradients: Buffers, context: Context) -> None:
@@ -32,14 +32,12 @@ def backward(problem: Problem, inputs: Buffers, gradients: Buffers, context: Con
             if gradient.shape[0] != problem.batch:  # shared by the batch: summed below
                 gradient = context.allocate((problem.batch, *gradient.shape[1:]), gradient.dtype)
             if name != "kernel" or problem.geometry.transposed:
-                gradient.to_numpy().fill(0)
+                launch.clear(gradient, context)
             operands["grad_" + name] = gradient
     through_centre = smoothing and gradients.keys() & {"guide", "smoothing"}
     if through_centre:
         operands["grad_centre"] = context.allocate(operands["centre"].shape, inputs["guide"].dtype)
-    launch.run(
-        problem, operands, {n: gradients[n] for n in SUMS if n in gradients}, context.threads
-    )
+    launch.run(problem, operands, {n: gradients[n] for n in SUMS if n in gradients}, context)
 
     if smoothing and through_centre:
         pooling, pooled = smoothing
@@ -47,7 +45,7 @@ def backward(problem: Problem, inputs: Buffers, gradients: Buffers, context: Con
         if "guide" in gradients:
             pooled["grad_x"] = operands["grad_guide"]
         totals = {"weight": gradients["smoothing"]} if "smoothing" in gradients else {}
-        launch.run(pooling, pooled, totals, context.threads)
+        launch.run(pooling, pooled, totals, context)
     for name in ("guide", "kernel"):
         if name in gradients and operands["grad_" + name] is not gradients[name]:
             per_sample = operands["grad_" + name].to_numpy()
@@ -75,5 +73,5 @@ def _smooth_centres(
     ones = np.broadcast_to(np.ones((), weight.dtype), (1, 1, *weight.shape, *geometry.output))
     pooled = {"x": operands["guide"], "kernel": Buffer.from_numpy(ones), "weight": weight}
     operands["centre"] = context.allocate(pooling.result_shape, weight.dtype)
-    launch.run(pooling, {**pooled, "y": operands["centre"]}, {}, context.threads)
+    launch.run(pooling, {**pooled, "y": operands["centre"]}, {}, context)
     return pooling, pooled

@@ -15,7 +15,7 @@ from pacx.kernels.numba_cpu.spans import transpose
 from pacx.kernels.numba_cpu.target import TILE_REGISTERS
 
 
-def arrange(job: Job, weight: Pointer, slots: int) -> None:
+def arrange(job: Job, weight: Pointer, slots: int, _: int) -> None:
     """Copies the weights into their arranged order or, given slots, their summed gradient back."""
     arranged = reals(weight, job.partials if slots else job.arranged)
     for slot in range(1, slots):

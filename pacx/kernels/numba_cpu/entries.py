@@ -9,10 +9,8 @@ from numba import carray
 from pacx.kernels.numba_cpu.blocking import Table
 from pacx.kernels.numba_cpu.blocks import open_phase, select_block
 from pacx.kernels.numba_cpu.jit import call, entry
-from pacx.kernels.numba_cpu.job import JOB, JOB_WORDS, word
+from pacx.kernels.numba_cpu.job import JOB, JOB_WORDS
 from pacx.kernels.numba_cpu.simd.memory import FLUSH_SUBNORMALS, integers, swap_float_mode, untyped
-
-_ARRANGE = word("stages", "arrange")
 
 
 def _run_blocks(words: Table, scratch: int, first: int, last: int, slot: int) -> None:
@@ -32,8 +30,8 @@ def _run_blocks(words: Table, scratch: int, first: int, last: int, slot: int) ->
     swap_float_mode(0, mode)
 
 
-def _arrange_weights(words: Table, weight: int, slots: int) -> None:
-    call(words[_ARRANGE], (untyped(words.ctypes.data), untyped(weight), slots))
+def _run_stage(words: Table, stage: int, array: int, first: int, second: int) -> None:
+    call(words[stage], (untyped(words.ctypes.data), untyped(array), first, second))
 
 
 def block_runner() -> Any:
@@ -41,6 +39,6 @@ def block_runner() -> Any:
     return entry(_run_blocks, "void(int64[::1], int64, int64, int64, int64)")
 
 
-def weight_arranger() -> Any:
-    """`arrange(job, weight, slots)`: see `conv.arrange`."""
-    return entry(_arrange_weights, "void(int64[::1], int64, int64)")
+def stage_runner() -> Any:
+    """`run(job, stage, array, first, second)` calls the stage whose address is `job[stage]`."""
+    return entry(_run_stage, "void(int64[::1], int64, int64, int64, int64)")

@@ -2,111 +2,110 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from ctypes import memset
 from itertools import pairwise
+from math import prod
 
 import numpy as np
 
-from pacx.kernels.contract import Buffers
+from pacx.kernels.contract import Buffer, Buffers, Context
 from pacx.kernels.numba_cpu import job as fields
+from pacx.kernels.numba_cpu.arena import Arena
 from pacx.kernels.numba_cpu.blocking import Table
 from pacx.kernels.numba_cpu.job import Values
 from pacx.kernels.numba_cpu.plan import WAVE_WORDS, Plan, plan_for
-from pacx.kernels.numba_cpu.scratch import CACHE_LINE
-from pacx.kernels.numba_cpu.threads import share
+from pacx.kernels.numba_cpu.threads import Team
 from pacx.problem import Problem
 
 PAUSE_CYCLES = 50_000_000  # Python gets to see a Ctrl-C about this often
-KEPT_BYTES = 16 << 20  # a larger arena is not kept for the next call
-_ARRANGED, _PARTIALS, _SUMS = (fields.word(name) for name in ("arranged", "partials", "sums"))
+CLEAR_BYTES = 1 << 20  # a thread's share at a time
+_ARRANGE, _WRITE_SUMS = fields.word("stages", "arrange"), fields.word("stages", "write_sums")
 
 
-class Arena:
-    """Aligned memory, kept between calls because fresh pages cost more than a small call."""
-
-    spare: list[Arena] = []  # noqa: RUF012
-
-    def __init__(self, size: int) -> None:
-        memory = np.empty(size + CACHE_LINE, np.uint8)
-        self.bytes = memory[-memory.ctypes.data % CACHE_LINE :][:size]
-        self.size, self.address = size, self.bytes.ctypes.data
-
-    @classmethod
-    def take(cls, size: int) -> Arena:
-        try:
-            arena = cls.spare.pop()
-        except IndexError:
-            return cls(size)
-        return arena if arena.size >= size else cls(size)
-
-    def give_back(self) -> None:
-        if self.size <= KEPT_BYTES:
-            self.spare.append(self)
-
-
-def run(problem: Problem, operands: Buffers, totals: Buffers, threads: int) -> None:
+def run(problem: Problem, operands: Buffers, totals: Buffers, context: Context) -> None:
     """Runs forward or, if `operands` has `grad_y`, backward.
 
-    `operands` go by their names in the job. Its image gradients are added to. `totals` are the
-    gradients of the weight, the bias and the affinity's parameters, which are overwritten.
+    `operands` go by their names in the job. The gradients of `x` and the guide are added to.
+    `totals`, those of the weight, the bias and the affinity's parameters, are overwritten.
     """
     dtype = operands["grad_y" if "grad_y" in operands else "y"].dtype
     layouts = tuple([(name, b.shape, b.strides) for name, b in operands.items()])
     plan = plan_for(problem, dtype, layouts, tuple(totals))
 
-    # The calling thread's scratch follows what all threads share.
-    arena = Arena.take(plan.shared_bytes + plan.scratch_bytes)
-    job = plan.template.copy()
-    job[plan.address_words] = [buffer.address for buffer in operands.values()]
-    job[_ARRANGED] = arena.address
+    # What all threads share, then the scratch for a call that is too small for threads.
+    arena = Arena.take(plan.shared_bytes + plan.scratch_bytes * plan.is_small)
+    start, job = arena.address, plan.template.copy()
+    addresses = [buffer.address for buffer in operands.values()]
+    job[plan.address_words] = [*addresses, start, start + plan.partials_at, start + plan.sums_at]
     parameters, owners = plan.numbers, [operands, arena]
     if plan.parameter_arrays:
         arrays = {name: operands[name].to_numpy().ravel() for name in plan.parameter_arrays}
         parameters = parameters | {name: a.astype(np.float64) for name, a in arrays.items()}
         owners.append(plan.set_distance_terms(job, parameters))
     if plan.is_conv:
-        plan.arrange(job, operands["weight"].address, 0)
+        plan.run_stage(job, _ARRANGE, operands["weight"].address, 0, 0)
     if totals:
-        job[_PARTIALS], job[_SUMS] = arena.address + plan.partials_at, arena.address + plan.sums_at
-        arena.bytes[plan.partials_at : plan.shared_bytes] = 0
+        _clear(start + plan.partials_at, plan.shared_bytes - plan.partials_at, context)
 
-    if len(plan.waves) == 1 and not plan.threaded:
-        plan.run(job, arena.address + plan.shared_bytes, 0, plan.waves[0][1], 0)
+    if plan.is_small:
+        plan.run_blocks(job, start + plan.shared_bytes, 0, plan.waves[0][1], 0)
     else:
         for words, blocks in plan.waves:
             job[WAVE_WORDS] = words
-            _run_wave(plan, job, blocks, threads if plan.threaded else 1, owners)
+            _run_wave(plan, job, blocks, context, owners)
 
-    if plan.wants_weight:
-        plan.arrange(job, totals["weight"].address, plan.slots)
-    if plan.sums:
-        _write_sums(plan, arena.bytes[plan.sums_at : plan.shared_bytes], parameters, totals)
+    for name, total in totals.items():
+        if name not in plan.sums:
+            plan.run_stage(job, _ARRANGE, total.address, plan.slots, 0)
+        elif name in parameters:
+            _write_parameter_gradient(plan, arena, parameters, name, total)
+        else:
+            plan.run_stage(job, _WRITE_SUMS, total.address, *plan.sums[name])
     arena.give_back()
 
 
-def _write_sums(plan: Plan, slots: Values, parameters: dict[str, Values], totals: Buffers) -> None:
-    with np.errstate(all="ignore"):
-        sums = slots.view(np.float64).reshape(plan.slots, -1).sum(axis=0)
-        for name, place in plan.sums.items():
-            gradient, found = totals[name].to_numpy().reshape(-1), sums[place]
-            if plan.affinity and name in parameters:
-                found = plan.affinity.finish(plan.problem, parameters, name, found)
-            gradient[:] = found if found.size == gradient.size else found.sum()
+def clear(buffer: Buffer, context: Context) -> None:
+    """Zeroes a buffer whose elements lie together, in any order of axes."""
+    _clear(buffer.address, prod(buffer.shape) * (4 if buffer.dtype == "float32" else 8), context)
 
 
-def _run_wave(plan: Plan, job: Table, blocks: int, threads: int, owners: object) -> None:
+def _clear(address: int, size: int, context: Context) -> None:
+    if size <= CLEAR_BYTES or context.threads == 1:
+        memset(address, 0, size)
+        return
+
+    def work(team: Team[int]) -> None:
+        for start in team:
+            memset(address + start, 0, min(CLEAR_BYTES, size - start))
+
+    Team(work, range(0, size, CLEAR_BYTES)).run(context)
+
+
+def _run_wave(plan: Plan, job: Table, blocks: int, context: Context, owners: object) -> None:
     at_once = max(1, int(PAUSE_CYCLES / plan.blocking.cycles))
-    shares = min(blocks, plan.slots or 8 * threads)
+    threads = context.threads if plan.is_threaded else 1
+    shares = min(blocks, plan.slots or (16 * threads if threads > 1 else 1))
     bounds = [blocks * i // shares for i in range(shares + 1)]
-    # The memory must outlive a thread that an interrupted caller no longer waits for.
-    running = [owners]
 
-    def work(tasks: Iterator[tuple[int, tuple[int, int]]]) -> None:
-        held, scratch = running[:], Arena.take(plan.scratch_bytes)
-        for slot, (first, last) in tasks:
+    # `owners` keeps the memory alive should an interruption get past the wait for a thread.
+    def work(team: Team[tuple[int, tuple[int, int]]], owners: object = owners) -> None:
+        scratch = Arena.take(plan.scratch_bytes)
+        for slot, (first, last) in team:
             for start in range(first, last, at_once):
-                if held and running:
-                    plan.run(job, scratch.address, start, min(start + at_once, last), slot)
+                if not team.stopped:
+                    plan.run_blocks(job, scratch.address, start, min(start + at_once, last), slot)
         scratch.give_back()
 
-    share(work, enumerate(pairwise(bounds)), threads, running.clear)
+    Team(work, enumerate(pairwise(bounds))).run(context._replace(threads=threads))
+
+
+def _write_parameter_gradient(
+    plan: Plan, arena: Arena, parameters: dict[str, Values], name: str, gradient: Buffer
+) -> None:
+    assert plan.affinity
+    slots = arena.bytes[plan.sums_at : plan.shared_bytes].view(np.float64).reshape(plan.slots, -1)
+    (first, count), values = plan.sums[name], gradient.to_numpy().reshape(-1)
+    with np.errstate(all="ignore"):
+        sums = slots[:, first : first + count].sum(axis=0)
+        found = plan.affinity.finish(plan.problem, parameters, name, sums)
+        values[:] = found if found.size == values.size else found.sum()

@@ -13,7 +13,7 @@ from pacx.geometry import Shape
 from pacx.kernels.numba_cpu import job as fields
 from pacx.kernels.numba_cpu import stages
 from pacx.kernels.numba_cpu.blocking import THREADED_CYCLES, choose_blocking, tap_tables
-from pacx.kernels.numba_cpu.entries import block_runner, weight_arranger
+from pacx.kernels.numba_cpu.entries import block_runner, stage_runner
 from pacx.kernels.numba_cpu.jit import stage
 from pacx.kernels.numba_cpu.job import Values, assign
 from pacx.kernels.numba_cpu.scratch import CACHE_LINE, Scratch, round_up
@@ -57,9 +57,11 @@ class Plan:
 
         for name, function in stages.choose_stages(problem, self.operands, totals).items():
             self._job["stages"][name] = stage(function, dtype).address
-        self.run, self.arrange = block_runner(), weight_arranger()
-        self.address_words = np.array([fields.word(name, "address") for name in self.operands])
-        self.threaded = self.blocking.cycles * sum(n for _, n in self.waves) > THREADED_CYCLES
+        self.run_blocks, self.run_stage = block_runner(), stage_runner()
+        words = [fields.word(name, "address") for name in self.operands]
+        self.address_words = np.array([*words, *map(fields.word, ("arranged", "partials", "sums"))])
+        self.is_threaded = self.blocking.cycles * sum(n for _, n in self.waves) > THREADED_CYCLES
+        self.is_small = len(self.waves) == 1 and not self.is_threaded
 
     def _keep(self, table: Values, dtype: str = "int64") -> int:
         self._tables.append(np.ascontiguousarray(table, dtype))
@@ -162,12 +164,12 @@ class Plan:
         """The memory that threads share: arranged weights, then each slot's partial totals."""
         problem, taps, heads = self.problem, self.problem.geometry.taps, self.problem.heads
         counts = (problem.out_channels, taps, taps, problem.guide_channels, heads, heads)
-        self.sums: dict[str, slice] = {}
+        self.sums: dict[str, tuple[int, int]] = {}  # the first of a slot's sums, and how many
         size = 0
         for name, count in zip(fields.SUMS, counts, strict=True):
             self._job["sum_at"][name] = -1
             if name in totals and not (name == "weight" and self.is_conv):
-                self._job["sum_at"][name], self.sums[name] = size, slice(size, size + count)
+                self._job["sum_at"][name], self.sums[name] = size, (size, count)
                 size += count
         size = self._job["sums_size"] = round_up(size, CACHE_LINE // 8)
 
@@ -177,7 +179,7 @@ class Plan:
         fitting = max(2, min(MAX_SLOTS, budget // max(1, partial_bytes)))
         widest = max(blocks for _, blocks in self.waves)
         self.slots = min(widest, 1 << fitting.bit_length() - 1) if totals else 0
-        self.partials_at = weight_bytes
+        self._job["slots"], self.partials_at = self.slots, weight_bytes
         self.sums_at = self.partials_at + self.slots * partial_bytes
         self.shared_bytes = self.sums_at + self.slots * size * 8
 

@@ -11,6 +11,7 @@ from pacx.kernels.numba_cpu import (
     guide,
     inverse_power,
     pool,
+    scalars,
     spans,
     staging,
     sweeps,
@@ -66,6 +67,8 @@ def choose_stages(
         stages["write_output_mask"] = staging.write_output_mask
     if "bias" in totals:
         stages["sum_bias"] = sweeps.sum_bias
+    if "bias" in totals or ("weight" in totals and operator == "pool"):
+        stages["write_sums"] = scalars.write_sums
     return stages
 
 

@@ -358,9 +358,17 @@ def _down(image: Tensor, blur: int) -> Tensor:
 
 
 def _up(image: Tensor, blur: int, space: Sequence[int]) -> Tensor:
+    """Bilinear. Inductor can read the gradient of `interpolate` before it has been summed."""
     if blur == 1:
         return image
-    top, left = _margins(space, blur)
-    size = image.shape[2] * blur, image.shape[3] * blur
-    fine: Tensor = functional.interpolate(image, size, mode="bilinear")
-    return fine.narrow(2, top, space[0]).narrow(3, left, space[1])
+    offsets = (torch.arange(blur, dtype=image.dtype, device=image.device) + 0.5) / blur - 0.5
+    for axis in (3, 2):
+        size = image.shape[axis]
+        ends = image.narrow(axis, 0, 1), image.narrow(axis, size - 1, 1)
+        padded = torch.cat([ends[0], image, ends[1]], axis).unsqueeze(axis + 1)
+        before, here, after = [padded.narrow(axis, start, size) for start in range(3)]
+        phases = offsets[:, None] if axis == 2 else offsets
+        fine = before * (-phases).relu() + here * (1 - phases.abs()) + after * phases.relu()
+        margin = _margins(space, blur)[axis - 2]
+        image = fine.flatten(axis, axis + 1).narrow(axis, margin, space[axis - 2])
+    return image

@@ -59,6 +59,12 @@ def test_inductor_channels_last_at_two_sizes():
         assert compiled(*inputs).is_contiguous(memory_format=torch.channels_last)
 
 
+def test_inductor_crf_with_blur():
+    crf, x, guide = models.build("crf", torch.float32)
+    compiled = torch.compile(crf, fullgraph=True)
+    models.assert_same_training(compiled, crf, x, guide, rtol=1e-4, atol=1e-4)
+
+
 def test_compiled_crf_with_its_features():
     crf = pac.PacCRF(2, 1, pairwise_kernels=models.PAIRWISE[1])
 

@@ -16,7 +16,7 @@ from pacx.kernels.contract import CPU, Buffer, Context, Device
 from pacx.problem import FLOAT_DTYPES, Array
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_HAS_OPENMP = torch.backends.openmp.is_available()
+_HAS_OPENMP = torch.backends.openmp.is_available()  # type: ignore[no-untyped-call]
 _FLOAT_NAMES = {getattr(torch, name): name for name in FLOAT_DTYPES}
 
 

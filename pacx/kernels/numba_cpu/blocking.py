@@ -22,7 +22,7 @@ from pacx.kernels.numba_cpu.job import ABSENT
 
 Table = NDArray[np.int64]
 
-CACHE_BYTES = 512 << 10  # the share of a core's second-level cache that a block should fit in
+CACHE_BYTES = 768 << 10  # the share of a core's second-level cache that a block should fit in
 SCRATCH_BYTES = 6 << 20  # a block is larger only if a single tile is
 THREADED_CYCLES = 400_000  # less work than this is not worth waking a thread for
 
@@ -161,13 +161,10 @@ class Blocking(NamedTuple):
 
 
 def tap_tables(blocking: Blocking) -> tuple[Table, Table]:
-    """The job's table of taps and its table of phases.
-
-    Taps go column by column, because a load that overlaps the store just before it stalls.
-    """
+    """The job's table of taps and its table of phases."""
     parts = [axis.entries(block) for axis, block in zip(blocking.axes, blocking.block, strict=True)]
-    ix, iz, iy = np.indices([len(parts[a][0]) for a in (2, 0, 1)]).reshape(3, -1)
-    z, y, x = (rows[i] for (rows, _), i in zip(parts, (iz, iy, ix), strict=True))
+    picks = np.indices([len(rows) for rows, _ in parts]).reshape(3, -1)
+    z, y, x = (rows[i] for (rows, _), i in zip(parts, picks, strict=True))
 
     def flat(z: Table, y: Table, x: Table, sizes: Sequence[int]) -> Table:
         return (z * sizes[1] + y) * sizes[2] + x

@@ -1,38 +1,25 @@
 """Convolution on one tile and one chunk of input channels, as matrix products.
 
 A panel holds `K * x` for a few taps of the chunk, a row for each (tap, channel), and stays in the
-first-level cache. The weights are arranged to match: a row of output channels for each.
+first-level cache. `weights.py` arranges the weights to match.
 """
 
 from __future__ import annotations
 
 from pacx.kernels.numba_cpu.jit import device
 from pacx.kernels.numba_cpu.job import DATA_OFFSET, TAP_WORDS, Job
-from pacx.kernels.numba_cpu.simd.memory import Pointer, add_row, advance, copy_row, integers, reals
+from pacx.kernels.numba_cpu.simd.memory import (
+    Pointer,
+    advance,
+    integers,
+    reals,
+)
 from pacx.kernels.numba_cpu.simd.product import multiply_pair, multiply_single, multiply_tile
 from pacx.kernels.numba_cpu.simd.tiles import fma, lanes, load, splat, store, where
 from pacx.kernels.numba_cpu.spans import transpose
 from pacx.kernels.numba_cpu.target import TILE_REGISTERS
 
-
-def arrange(job: Job, weight: Pointer, slots: int, _: int) -> None:
-    """Copies the weights into their arranged order or, given slots, their summed gradient back."""
-    arranged = reals(weight, job.partials if slots else job.arranged)
-    for slot in range(1, slots):
-        add_row(arranged, 1, advance(arranged, slot * job.weight_size), 1, job.weight_size)
-    inputs, outputs, order = job.group_in, job.group_out, integers(job.weight_order)
-    for channel in range(job.in_channels):
-        c = channel % inputs
-        within = c % job.chunk
-        count = min(job.chunk, inputs - (c - within))
-        filters = advance(weight, (channel - c) * outputs * job.taps + c * job.weight_in)
-        for t in range(job.taps):
-            row = (channel - within) * job.taps + t * count + within
-            values, taps = advance(arranged, row * job.weight_pitch), advance(filters, order[t])
-            if slots:
-                copy_row(taps, job.weight_out, values, 1, outputs)
-            else:
-                copy_row(values, 1, taps, job.weight_out, outputs)
+DEPTH = 64  # rows of grad_y that stay in the first-level cache beside the panel
 
 
 @device
@@ -127,10 +114,15 @@ def convolve_backward(job: Job, s: Pointer, tile: int, first: int, count: int) -
         taps = min(job.panel_taps, job.tap_count - start)
         at, rows = _weight_row(job, first, count, start), taps * count
         if job.grad_x.address or job.wants_kernel:
-            weights, pitch = advance(reals(s, job.arranged), at), job.output_spans.pitch
-            multiply_tile(
-                panel, width, weights, job.weight_pitch, 1, grad_y, pitch, rows, outputs, False
-            )
+            row = first * job.taps * job.weight_pitch + (job.first_tap + start) * count
+            step, pitch = job.taps * count, job.output_spans.pitch
+            for o in range(0, outputs, DEPTH):
+                weights, part = (
+                    advance(reals(s, job.arranged), row + o * step),
+                    advance(grad_y, o * pitch),
+                )
+                depth = min(DEPTH, outputs - o)
+                multiply_tile(panel, width, weights, 1, step, part, pitch, rows, depth, o > 0)
         for t in range(taps):
             _use_panel(job, s, tile, first, count, start + t, advance(panel, t * count * width))
         if job.wants_weight:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import log, sqrt
 
 import numpy as np
 
-from pacx.kernels.numba_cpu.guide import distances, mean_gradient
+from pacx.kernels.numba_cpu.guide import distances, head_inputs, mean_gradient, negated_distance
 from pacx.kernels.numba_cpu.job import DATA_OFFSET, TAP_INDEX, TAP_WORDS, Job, Values
 from pacx.kernels.numba_cpu.scalars import add_to_sum
 from pacx.kernels.numba_cpu.simd.memory import Pointer, advance, integers
@@ -37,20 +37,40 @@ def finish(problem: Problem, parameters: Mapping[str, Values], name: str, sums: 
     return -sums / parameters[name]
 
 
+def choose_affinities(problem: Problem, smoothed: bool) -> Callable[..., None]:
+    """A softmax needs no shift if the middle tap, whose distance is zero, always counts."""
+    inside = all(a.up == 1 and a.pad <= a.middle * a.dilation for a in problem.geometry.axes)
+    centred = inside and not (smoothed or problem.masked or problem.geometry.transposed)
+    return softmax if problem.options.normalize and not centred else affinities
+
+
 def affinities(job: Job, s: Pointer, tile: int, head: int, rows: Pointer) -> None:
-    """Normalised, it is a softmax: the nearest tap that counts gets `A = 1`."""
-    shift = where(splat(s, job.normalize), distances(job, s, tile, head, rows), 0)
-    taps, row_pitch = integers(job.tap_table), job.heads * job.kernel_pitch
+    inputs, tap = head_inputs(job, s, tile, head), integers(job.tap_table)
     weights = advance(s, job.at.weights + integers(job.tile_table)[tile])
-    total, weighted = splat(s, 0), job.mask.address
+    total, row_pitch, weighted = splat(s, 0), job.heads * job.kernel_pitch, job.mask.address
     for t in range(job.tap_count):
-        affinity = exp2(shift - load(rows, t * row_pitch))
+        weight = load(weights, tap[DATA_OFFSET])
+        affinity = where(weight, exp2(negated_distance(inputs, tap, 0)), 0)
         if weighted:
-            affinity *= load(weights, taps[t * TAP_WORDS + DATA_OFFSET])
+            affinity *= weight
         store(rows, t * row_pitch, affinity)
-        total += affinity
+        total, tap = total + affinity, advance(tap, TAP_WORDS)
     if job.normalize:
         store(s, job.at.divisor, total)
+
+
+def softmax(job: Job, s: Pointer, tile: int, head: int, rows: Pointer) -> None:
+    """The nearest tap that counts gets `A = 1`, so that the sum cannot underflow."""
+    nearest = distances(job, s, tile, head, rows)
+    taps, row_pitch = integers(job.tap_table), job.heads * job.kernel_pitch
+    weights = advance(s, job.at.weights + integers(job.tile_table)[tile])
+    total = splat(s, 0)
+    for t in range(job.tap_count):
+        weight = load(weights, taps[t * TAP_WORDS + DATA_OFFSET])
+        affinity = exp2(nearest - load(rows, t * row_pitch)) * weight
+        store(rows, t * row_pitch, affinity)
+        total += affinity
+    store(s, job.at.divisor, total)
 
 
 def slopes(job: Job, s: Pointer, tile: int, head: int, kernel: Pointer, rows: Pointer) -> None:

@@ -29,6 +29,8 @@ from pacx.kernels.numba_cpu.simd.tiles import (
     where,
 )
 
+Head = tuple[Pointer, Pointer, Pointer, Pointer, int, int]
+
 
 @device
 def _load_centres(job: Job, s: Pointer, tile: int) -> None:
@@ -41,29 +43,46 @@ def _load_centres(job: Job, s: Pointer, tile: int) -> None:
 
 
 @device
-def distances(job: Job, s: Pointer, tile: int, head: int, rows: Pointer) -> Tile:
-    """`rows[t] = falloff[t] + sum(g) (scale[g] * e)^2`, or infinity for a tap that does not count.
-
-    Returns the least of them.
-    """
-    cell, tap = integers(job.tile_table)[tile], integers(job.tap_table)
+def head_inputs(job: Job, s: Pointer, tile: int, head: int) -> Head:
+    """What `negated_distance` reads, fetched once before a loop over taps."""
     channels, pitch = job.guide_channels // job.heads, job.guide_spans.pitch
-    guide = advance(s, job.at.guide + head * channels * pitch + cell)
-    centre = advance(s, job.at.centre + head * channels * lanes(s))
-    scales = advance(reals(s, job.scales.address), head * channels)
-    falloff, weights = reals(s, job.falloff.address), advance(s, job.at.weights + cell)
+    first = head * channels
+    guide = advance(s, job.at.guide + first * pitch + integers(job.tile_table)[tile])
+    centre, scales = advance(s, job.at.centre + first * lanes(s)), reals(s, job.scales.address)
+    return guide, centre, advance(scales, first), reals(s, job.falloff.address), channels, pitch
+
+
+@device
+def _less_square(total: Tile, e: Tile, scale: float, asymmetric: int) -> Tile:
+    e = at_least(e, 0) if asymmetric else e * scale
+    return fma(-e, e, total)
+
+
+@device
+def negated_distance(head: Head, tap: Pointer, asymmetric: int) -> Tile:
+    """`-falloff[t] - sum(g) (scale[g] * e)^2`: the sign that the exponential wants is free here."""
+    guide, centre, scales, falloff, channels, pitch = head
+    neighbour = advance(guide, tap[GUIDE_OFFSET])
+    total = splat(guide, -falloff[tap[TAP_INDEX]])
+    total = _less_square(total, load(neighbour, 0) - load(centre, 0), scales[0], asymmetric)
+    for g in range(1, channels):
+        e = load(neighbour, g * pitch) - load(centre, g * lanes(guide))
+        total = _less_square(total, e, scales[g], asymmetric)
+    return total
+
+
+@device
+def distances(job: Job, s: Pointer, tile: int, head: int, rows: Pointer) -> Tile:
+    """Puts each tap's distance in `rows`, or infinity if it does not count. Returns the least."""
+    inputs, tap = head_inputs(job, s, tile, head), integers(job.tap_table)
+    weights = advance(s, job.at.weights + integers(job.tile_table)[tile])
     asymmetric, row_pitch = job.asymmetric, job.heads * job.kernel_pitch
     nearest = splat(s, largest(s))
     for t in range(job.tap_count):
-        neighbour, distance = advance(guide, tap[GUIDE_OFFSET]), splat(s, falloff[tap[TAP_INDEX]])
-        for g in range(channels):
-            e = load(neighbour, g * pitch) - load(centre, g * lanes(s))
-            e = at_least(e, 0) if asymmetric else e * scales[g]
-            distance = fma(e, e, distance)
-        distance = where(load(weights, tap[DATA_OFFSET]), at_most(distance, largest(s)), inf)
-        store(rows, t * row_pitch, distance)
-        nearest = at_most(nearest, distance)
-        tap = advance(tap, TAP_WORDS)
+        finite = at_most(-negated_distance(inputs, tap, asymmetric), largest(s))
+        counted = where(load(weights, tap[DATA_OFFSET]), finite, inf)
+        store(rows, t * row_pitch, counted)
+        nearest, tap = at_most(nearest, counted), advance(tap, TAP_WORDS)
     return nearest
 
 
@@ -78,7 +97,10 @@ def masked_share(job: Job, s: Pointer, tile: int) -> None:
 
 
 def adapt(job: Job, s: Pointer, tile: int) -> None:
-    """`K = A * M * gain`, with `gain` one over the divisor. Writes K, `gains` and `defined`."""
+    """`K = A * M * gain`, with `gain` one over the divisor. Writes K, `gains` and `defined`.
+
+    Forward leaves the gain out where it is one, or where pooling can apply it to its sums.
+    """
     _load_centres(job, s, tile)
     lane, row_pitch = tile * lanes(s), job.heads * job.kernel_pitch
     valid, defined = load(s, job.at.valid + lane), splat(s, 0)
@@ -90,7 +112,7 @@ def adapt(job: Job, s: Pointer, tile: int) -> None:
         divisor = where(valid, load(s, job.at.divisor), 0)
         gain, defined = where(divisor, 1 / divisor, 0), where(divisor, 1, defined)
         store(s, job.at.gains + head * job.output_spans.pitch + lane, gain)
-        for t in range(job.tap_count):
+        for t in range(job.tap_count * job.applies_gain):
             store(rows, t * row_pitch, where(gain, load(rows, t * row_pitch) * gain, 0))
     store(s, job.at.defined + lane, defined)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import log
 
 import numpy as np
@@ -38,6 +38,10 @@ def distance_terms(problem: Problem, parameters: Mapping[str, Values]) -> tuple[
 def finish(problem: Problem, parameters: Mapping[str, Values], name: str, sums: Values) -> Values:
     """A parameter's gradient, from the sums by head."""
     return sums * (LN2 / 2) if name == "exponent" else sums
+
+
+def choose_affinities(problem: Problem, smoothed: bool) -> Callable[..., None]:
+    return affinities
 
 
 @device

@@ -62,13 +62,13 @@ PLANES = (
 SUMS = ("bias", "weight", "spatial_sigma", "sigma", "alpha", "exponent")
 # The addresses of the stages, or 0: see stages.py.
 STAGES = (
-    "sweep arrange read make_kernel masked_share affinities weigh apply drop_masked "
-    "write_output_mask transpose_grad_y sum_bias pull_back slopes move_kernel write_sums"
+    "sweep arrange gather_gradient read make_kernel masked_share affinities weigh apply "
+    "drop_masked write_output_mask transpose_grad_y sum_bias pull_back slopes move_kernel write_sums"
 )
 
 JOB = _record(
     "arranged partials sums "  # addresses of the arranged weights, and of the slots' totals
-    "is_pool asymmetric normalize keeps_absent wants_kernel wants_weight "
+    "is_pool asymmetric normalize keeps_absent applies_gain wants_kernel wants_weight "
     "in_channels guide_channels heads head_channels group_in group_out taps lanes "
     "chunk panel_taps weight_pitch weight_size weight_order weight_in weight_out "
     "slots sums_size kernel_step kernel_pitch all_taps phase_table "

@@ -18,8 +18,10 @@ from pacx.kernels.numba_cpu.threads import Team
 from pacx.problem import Problem
 
 PAUSE_CYCLES = 50_000_000  # Python gets to see a Ctrl-C about this often
-CLEAR_BYTES = 1 << 20  # a thread's share at a time
-_ARRANGE, _WRITE_SUMS = fields.word("stages", "arrange"), fields.word("stages", "write_sums")
+SHARE_BYTES = 1 << 20  # less memory than this is not worth sharing among threads
+_ARRANGE, _GATHER_GRADIENT, _WRITE_SUMS = (
+    fields.word("stages", name) for name in ("arrange", "gather_gradient", "write_sums")
+)
 
 
 def run(problem: Problem, operands: Buffers, totals: Buffers, context: Context) -> None:
@@ -43,7 +45,7 @@ def run(problem: Problem, operands: Buffers, totals: Buffers, context: Context) 
         parameters = parameters | {name: a.astype(np.float64) for name, a in arrays.items()}
         owners.append(plan.set_distance_terms(job, parameters))
     if plan.is_conv:
-        plan.run_stage(job, _ARRANGE, operands["weight"].address, 0, 0)
+        _over_chunks(plan, job, _ARRANGE, operands["weight"], context)
     if totals:
         _clear(start + plan.partials_at, plan.shared_bytes - plan.partials_at, context)
 
@@ -56,7 +58,7 @@ def run(problem: Problem, operands: Buffers, totals: Buffers, context: Context) 
 
     for name, total in totals.items():
         if name not in plan.sums:
-            plan.run_stage(job, _ARRANGE, total.address, plan.slots, 0)
+            _over_chunks(plan, job, _GATHER_GRADIENT, total, context)
         elif name in parameters:
             _write_parameter_gradient(plan, arena, parameters, name, total)
         else:
@@ -70,15 +72,27 @@ def clear(buffer: Buffer, context: Context) -> None:
 
 
 def _clear(address: int, size: int, context: Context) -> None:
-    if size <= CLEAR_BYTES or context.threads == 1:
+    if size <= SHARE_BYTES or context.threads == 1:
         memset(address, 0, size)
         return
 
     def work(team: Team[int]) -> None:
         for start in team:
-            memset(address + start, 0, min(CLEAR_BYTES, size - start))
+            memset(address + start, 0, min(SHARE_BYTES, size - start))
 
-    Team(work, range(0, size, CLEAR_BYTES)).run(context)
+    Team(work, range(0, size, SHARE_BYTES)).run(context)
+
+
+def _over_chunks(plan: Plan, job: Table, stage: int, weight: Buffer, context: Context) -> None:
+    if plan.partials_at <= SHARE_BYTES or context.threads == 1:
+        plan.run_stage(job, stage, weight.address, 0, plan.problem.in_channels)
+        return
+
+    def work(team: Team[int]) -> None:
+        for first in team:
+            plan.run_stage(job, stage, weight.address, first, first + 1)
+
+    Team(work, plan.chunk_starts).run(context)
 
 
 def _run_wave(plan: Plan, job: Table, blocks: int, context: Context, owners: object) -> None:

@@ -50,6 +50,10 @@ class Plan:
         self._describe_axes()
         self._describe_taps()
         self._describe_parameters()
+        if self.is_conv:
+            groups = np.arange(0, problem.in_channels, scratch.group_in)
+            starts = np.add.outer(groups, np.arange(0, scratch.group_in, scratch.chunk))
+            self.chunk_starts: list[int] = starts.ravel().tolist()
         for layout in layouts:
             self._describe_operand(*layout)
         self.scratch_bytes = scratch.lay_out(self._job, self.blocking)
@@ -75,6 +79,7 @@ class Plan:
             asymmetric=options.asymmetric,
             normalize=options.normalize,
             keeps_absent=options.operator == "kernel" and not problem.has_divisor,
+            applies_gain=scratch.backward or (problem.has_divisor and options.operator != "pool"),
             wants_kernel=stages.wants_kernel_gradient(self.operands, totals),
             wants_weight=self.wants_weight,
             in_channels=problem.in_channels,

@@ -25,33 +25,34 @@ def weigh_kernel(job: Job, s: Pointer, tile: int) -> None:
 
 
 def pool(job: Job, s: Pointer, tile: int, first: int, count: int) -> None:
-    """`result[c] += sum(t) K[t] * x[c, t]`; three channels at a time share each load of K."""
+    """`result[c] += gain * sum(t) K[t] * x[c, t]`; three channels share each load of K."""
     taps, tap_count = integers(job.tap_table), job.tap_count
     pitch, out_pitch = job.data_spans.pitch, job.output_spans.pitch
     per_head, row_pitch = job.head_channels, job.heads * job.kernel_pitch
     for head in range(first // per_head, (first + count - 1) // per_head + 1):
         kernel = advance(s, job.at.kernel + tile * job.kernel_step + head * job.kernel_pitch)
         c, end = max(0, head * per_head - first), min(count, (head + 1) * per_head - first)
+        gains = job.at.gains + head * out_pitch + tile * lanes(s)
+        gain = load(s, gains) if job.guide_channels else splat(s, 1)
         while c < end:
             data = advance(s, job.at.data + c * pitch + integers(job.tile_table)[tile])
             result = advance(s, job.at.result + c * out_pitch + tile * lanes(s))
-            sum0 = load(result, 0)
+            sum0 = sum1 = sum2 = splat(s, 0)
             if end - c >= 3:
-                sum1, sum2 = load(result, out_pitch), load(result, 2 * out_pitch)
                 for t in range(tap_count):
                     k, offset = load(kernel, t * row_pitch), taps[t * TAP_WORDS + DATA_OFFSET]
                     sum0 = fma(k, load(data, offset), sum0)
                     sum1 = fma(k, load(data, offset + pitch), sum1)
                     sum2 = fma(k, load(data, offset + 2 * pitch), sum2)
-                store(result, out_pitch, sum1)
-                store(result, 2 * out_pitch, sum2)
+                store(result, out_pitch, fma(sum1, gain, load(result, out_pitch)))
+                store(result, 2 * out_pitch, fma(sum2, gain, load(result, 2 * out_pitch)))
                 c += 3
             else:
                 for t in range(tap_count):
                     k, offset = load(kernel, t * row_pitch), taps[t * TAP_WORDS + DATA_OFFSET]
                     sum0 = fma(k, load(data, offset), sum0)
                 c += 1
-            store(result, 0, sum0)
+            store(result, 0, fma(sum0, gain, load(result, 0)))
 
 
 def pool_backward(job: Job, s: Pointer, tile: int, first: int, count: int) -> None:

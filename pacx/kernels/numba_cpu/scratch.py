@@ -12,8 +12,8 @@ from pacx.kernels.numba_cpu.target import register_lanes, tile_lanes
 from pacx.problem import Problem
 
 CACHE_LINE = 64
-PANEL_BYTES = 20 << 10  # stays in the first-level cache beside the weights and sums
-CONV_CHUNK, POOL_CHUNK = 32, 16  # input channels packed at once
+PANEL_BYTES = 16 << 10  # stays in the first-level cache beside the weights and sums
+CONV_CHUNK, POOL_CHUNK = 16, 16  # input channels packed at once
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -13,11 +13,12 @@ from pacx.kernels.numba_cpu.simd.memory import (
     Pointer,
     add_row,
     advance,
-    copy_row,
     fill,
     integers,
+    read_row,
     reals,
     transpose_square,
+    write_row,
 )
 from pacx.kernels.numba_cpu.simd.tiles import lanes
 from pacx.kernels.numba_cpu.target import TILE_REGISTERS
@@ -52,7 +53,7 @@ def read_rows(planes: Pointer, spans: Spans, image: Operand, start: int, channel
             cell, at, length = first_pixel(spans, image, i)
             clear(advance(plane, end), cell - end)
             pixels = advance(reals(planes, image.address), start + c * image.c + at)
-            copy_row(advance(plane, cell), 1, pixels, step, length)
+            read_row(advance(plane, cell), pixels, step, length)
             end = cell + length
         clear(advance(plane, end), spans.cells - end)
 
@@ -63,7 +64,7 @@ def write_rows(planes: Pointer, spans: Spans, image: Operand, start: int, channe
         for i in range(spans.count):
             cell, at, length = first_pixel(spans, image, i)
             pixels = advance(reals(planes, image.address), start + c * image.c + at)
-            copy_row(pixels, step, advance(planes, c * spans.pitch + cell), 1, length)
+            write_row(advance(planes, c * spans.pitch + cell), pixels, step, length)
 
 
 def add_rows(planes: Pointer, spans: Spans, image: Operand, start: int, channels: int) -> None:
@@ -72,7 +73,7 @@ def add_rows(planes: Pointer, spans: Spans, image: Operand, start: int, channels
         for i in range(spans.count):
             cell, at, length = first_pixel(spans, image, i)
             pixels = advance(reals(planes, image.address), start + c * image.c + at)
-            add_row(pixels, step, advance(planes, c * spans.pitch + cell), 1, length)
+            add_row(advance(planes, c * spans.pitch + cell), pixels, step, length)
 
 
 @device

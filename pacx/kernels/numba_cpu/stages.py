@@ -15,6 +15,7 @@ from pacx.kernels.numba_cpu import (
     spans,
     staging,
     sweeps,
+    weights,
 )
 from pacx.kernels.numba_cpu.job import SUMS, Record
 from pacx.problem import Problem
@@ -42,17 +43,19 @@ def choose_stages(
         if problem.masked:
             stages["drop_masked"] = staging.drop_masked
     if operator == "conv":
-        stages["arrange"] = conv.arrange
+        stages["arrange"] = weights.arrange_transposed if backward else weights.arrange
         stages["apply"] = conv.convolve_backward if backward else conv.convolve
         if "weight" in totals:
             stages["transpose_grad_y"] = conv.transpose_grad_y
+            stages["gather_gradient"] = weights.gather_gradient
     elif operator == "pool":
         stages["apply"] = pool.pool_backward if backward else pool.pool
         if "weight" in operands and not backward:
             stages["weigh"] = pool.weigh_kernel
 
     if affinity:
-        stages |= {"make_kernel": guide.adapt, "affinities": affinity.affinities}
+        stages["make_kernel"] = guide.adapt
+        stages["affinities"] = affinity.choose_affinities(problem, "centre" in operands)
         if problem.masked and not problem.options.normalize:
             stages["masked_share"] = guide.masked_share
         if wants_kernel_gradient(operands, totals):

@@ -7,8 +7,9 @@ from math import factorial, log, sqrt
 from typing import Any
 
 from llvmlite import ir
+from numpy.polynomial import Chebyshev, Polynomial
 
-from pacx.kernels.numba_cpu.target import register_lanes
+from pacx.kernels.numba_cpu.target import FEATURES, register_lanes
 
 Builder = Any
 Value = Any
@@ -86,6 +87,13 @@ def store(
         call(builder, name, ir.VoidType(), value, address, ir.Constant(_INT32, 4), mask)
 
 
+def prefetch(builder: Builder, pointer: Value, offset: Value) -> None:
+    """Asks for a cache line. Any address will do: it cannot fault."""
+    address = builder.bitcast(builder.gep(pointer, [offset]), ir.IntType(8).as_pointer())
+    for_reading, keep, data = (ir.Constant(_INT32, flag) for flag in (0, 3, 1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, keep, data)
+
+
 def loop(
     builder: Builder,
     count: Value,
@@ -141,8 +149,23 @@ def _format(kind: Type) -> tuple[Type, int, int]:
     return ir.VectorType(ir.IntType(width), kind.count), mantissa, bias
 
 
+def _power_of_fraction(builder: Builder, fraction: Value) -> Value:
+    """`2^f` for `|f| <= 1/2`, by Taylor's series, economised, and exactly 1 at 0."""
+    tail = Polynomial([log(2) ** k / factorial(k) for k in range(1, 18)])
+    terms = 5 if bits(fraction.type.element) == 32 else 11
+    tail = tail.convert([-0.5, 0.5], Chebyshev).truncate(terms).convert(kind=Polynomial)
+    slope = _polynomial(builder, fraction, [*map(float, tail.coef)])
+    return fma(builder, slope, fraction, constant(fraction.type, 1))
+
+
 def exp2(builder: Builder, x: Value) -> Value:
-    """`2^n * 2^f` with whole `n` and `|f| <= 1/2`. It is exactly 0 where it would be subnormal."""
+    """`2^n * 2^f`, with whole `n` and `|f| <= 1/2`. It is 0 where it would be subnormal."""
+    if "avx512dq" in FEATURES:  # which has an instruction for each of the two halves
+        name = f"llvm.x86.avx512.mask.%s.p{'s' if bits(x.type.element) == 32 else 'd'}.512"
+        unmasked = x, ir.Constant(ir.IntType(x.type.count), -1), ir.Constant(_INT32, 4)
+        fraction = call(builder, name % "reduce", x.type, x, ir.Constant(_INT32, 8), *unmasked)
+        factors = _power_of_fraction(builder, fraction), builder.fsub(x, fraction)
+        return call(builder, name % "scalef", x.type, *factors, *unmasked)
     integers, mantissa, bias = _format(x.type)
     x = at_least(builder, x, constant(x.type, -bias))
     # Adding this rounds x and leaves the biased exponent of 2^n in the lowest bits.
@@ -150,8 +173,7 @@ def exp2(builder: Builder, x: Value) -> Value:
     shifted = builder.fadd(x, shifter)
     fraction = builder.fsub(x, builder.fsub(shifted, shifter))
     power = builder.shl(builder.bitcast(shifted, integers), constant(integers, mantissa))
-    series = [log(2) ** k / factorial(k) for k in range(7 if mantissa == 23 else 13)]
-    return builder.fmul(_polynomial(builder, fraction, series), builder.bitcast(power, x.type))
+    return builder.fmul(_power_of_fraction(builder, fraction), builder.bitcast(power, x.type))
 
 
 def log2(builder: Builder, x: Value) -> Value:

@@ -87,37 +87,67 @@ def fill(typing: Any, to: Type, count: Type, number: Type) -> Any:
     return types.void(to, _INT, to.dtype), lower
 
 
-def _row_mover(add: bool) -> Any:
+def _move_every_other(
+    builder: Builder, dense: Value, strided: Value, add: bool, gathers: bool
+) -> None:
+    """One register from or to the even elements of two: a stride of two is the common one."""
+    width = emit.register_type(dense.type.pointee).count
+    even = ir.Constant(ir.VectorType(ir.IntType(1), width), [1 - i % 2 for i in range(width)])
+    if gathers:
+        low, high = (emit.load(builder, strided, emit.index(at), even) for at in (0, width))
+        packed = emit.shuffle(builder, low, high, range(0, 2 * width, 2))
+        _put(builder, dense, emit.index(0), packed, None, add)
+        return
+    packed = emit.load(builder, dense, emit.index(0))
+    for at in (0, width):
+        spread = emit.shuffle(builder, packed, packed, [(at + i) // 2 for i in range(width)])
+        _put(builder, strided, emit.index(at), spread, even, add)
+
+
+def _row_mover(add: bool, gathers: bool) -> Any:
     @intrinsic
-    def move(typing: Any, to: Type, to_step: Type, source: Type, step: Type, count: Type) -> Any:
+    def move(typing: Any, row: Type, pixels: Type, step: Type, count: Type) -> Any:
         def lower(context: Any, builder: Builder, _: Any, arguments: Sequence[Value]) -> None:
-            target, target_step, origin, origin_step, size = arguments
+            dense, strided, stride, size = arguments
+            target, origin = (dense, strided) if gathers else (strided, dense)
+            width = emit.register_type(dense.type.pointee).count
 
             def one_register(at: Value, mask: Value) -> None:
                 _put(builder, target, at, emit.load(builder, origin, at, mask), mask, add)
 
+            def every_other(i: Value, _: Sequence[Value]) -> Sequence[Value]:
+                at = builder.mul(i, emit.index(width))
+                here, there = builder.gep(dense, [at]), builder.gep(strided, [builder.add(at, at)])
+                _move_every_other(builder, here, there, add, gathers)
+                return ()
+
             def one_element(i: Value, _: Sequence[Value]) -> Sequence[Value]:
-                value = builder.load(builder.gep(origin, [builder.mul(i, origin_step)]))
-                cell = builder.gep(target, [builder.mul(i, target_step)])
+                i = builder.add(i, done)
+                cells = builder.gep(dense, [i]), builder.gep(strided, [builder.mul(i, stride)])
+                cell, value = cells[not gathers], builder.load(cells[gathers])
                 builder.store(builder.fadd(builder.load(cell), value) if add else value, cell)
                 return ()
 
-            dense = builder.icmp_signed("==", builder.mul(target_step, origin_step), emit.index(1))
-            with builder.if_else(dense) as (vectors, scalars):
-                with vectors:
-                    width = emit.register_type(target.type.pointee).count
+            with builder.if_else(builder.icmp_signed("==", stride, emit.index(1))) as branches:
+                with branches[0]:
                     _over_registers(builder, size, width, one_register)
-                with scalars:
-                    emit.loop(builder, size, (), one_element)
+                with branches[1]:
+                    halved = builder.icmp_signed("==", stride, emit.index(2))
+                    whole = builder.sdiv(size, emit.index(width))
+                    whole = builder.select(halved, whole, emit.index(0))
+                    emit.loop(builder, whole, (), every_other)
+                    done = builder.mul(whole, emit.index(width))
+                    emit.loop(builder, builder.sub(size, done), (), one_element)
 
-        return types.void(to, _INT, source, _INT, _INT), lower
+        return types.void(row, pixels, _INT, _INT), lower
 
     return move
 
 
-# to[i * to_step] (+)= source[i * step] for i < count. One of the two steps is 1.
-copy_row = _row_mover(add=False)
-add_row = _row_mover(add=True)
+# Each takes (row, pixels, step, count), and does this for i < count:
+read_row = _row_mover(add=False, gathers=True)  # row[i] = pixels[i * step]
+write_row = _row_mover(add=False, gathers=False)  # pixels[i * step] = row[i]
+add_row = _row_mover(add=True, gathers=False)  # pixels[i * step] += row[i]
 
 
 @intrinsic

@@ -27,18 +27,27 @@ def _emit_block(
         return [builder.gep(top, [builder.mul(emit.index(i), pitch)]) for i in range(height)]
 
     a_rows = rows_of(a, a_pitch)
+    places = [(row, column) for row in rows_of(c, c_pitch) for column in columns]
+    # The weights, or their gradient, are the operand that is too large to stay in the cache.
+    is_weight_gradient, line = (
+        registers != TILE_REGISTERS,
+        emit.index(512 // emit.bits(kind.element)),
+    )
+    for place in places if is_weight_gradient else ():
+        emit.prefetch(builder, *place)
 
     def step(k: Value, sums: Sequence[Value]) -> Sequence[Value]:
         b_row = builder.gep(b, [builder.mul(k, b_pitch)])
         b_values = [emit.load(builder, b_row, column) for column in columns]
         along, previous, updated = builder.mul(k, a_step), iter(sums), []
+        if not is_weight_gradient:
+            emit.prefetch(builder, a_rows[0], builder.add(along, line))
         for row in a_rows:
             factor = emit.broadcast(builder, builder.load(builder.gep(row, [along])), kind.count)
             updated += [emit.fma(builder, factor, value, next(previous)) for value in b_values]
         return updated
 
     sums = emit.loop(builder, depth, [emit.constant(kind, 0)] * (height * registers), step)
-    places = [(row, column) for row in rows_of(c, c_pitch) for column in columns]
     with builder.if_else(add) as (adding, overwriting):
         with adding:
             for place, total in zip(places, sums, strict=True):

@@ -82,6 +82,8 @@ for _name, _instruction in (
     _lanewise(2, _instruction, getattr(operator, _name))
     _lanewise(2, _instruction, getattr(operator, "i" + _name))
 
+_lanewise(1, ir.IRBuilder.fneg, operator.neg)
+
 fma = _lanewise(3, emit.fma)  # a * b + c
 at_least = _lanewise(2, emit.at_least)  # a NaN passes in the first argument, not the second
 at_most = _lanewise(2, emit.at_most)

@@ -11,8 +11,6 @@ from torch import Tensor
 from pacx.adapters.torch.adapter import ADAPTER, check_tensor
 from pacx.adapters.torch.kernel_types import parse_kernel_type
 from pacx.checks.arguments import check_options
-from pacx.checks.arrays import _geometry, _window
-from pacx.geometry import Geometry, Shape
 from pacx.problem import AffinityKind, Call, Numbers, Operator, Options
 from pacx.settings import chosen_backend, traced_backend
 
@@ -56,11 +54,6 @@ def layer_options(*arguments: Any) -> Options:
         except TypeError:  # a list cannot be hashed; any other fault is raised again below
             pass
     return options_for(*arguments)
-
-
-def geometry_of(options: Options, shape: Shape) -> Geometry:
-    """The checked index map of pooling an input of this shape."""
-    return _geometry(options, "x", shape, _window(options, {"x": shape}, "x"))
 
 
 def run(options: Options, arrays: dict[str, Tensor], backend: str | None) -> tuple[Tensor, ...]:

@@ -11,6 +11,7 @@ from pacx.adapters.torch.adapter import check_tensor
 from pacx.adapters.torch.kernel_types import parse_kernel_type, parse_smooth_kernel_type
 from pacx.adapters.torch.layers import Padding, Sizes
 from pacx.adapters.torch.unfold import unfold
+from pacx.checks.arrays import check_geometry
 from pacx.checks.values import check_flag, check_parameter
 from pacx.problem import Operator
 
@@ -187,7 +188,7 @@ def nd2col(
         )
     geometry = kernel_size, stride, padding, output_padding, dilation
     options = calls.options_for("pool", transposed, *geometry)
-    return unfold(input_nd, calls.geometry_of(options, shape))
+    return unfold(input_nd, check_geometry(options, shape))
 
 
 def _convolve(

@@ -12,7 +12,7 @@ from pacx.adapters.torch import calls, fillers
 from pacx.adapters.torch.adapter import check_dtype, check_tensor
 from pacx.adapters.torch.kernel_types import parse_kernel_type, parse_smooth_kernel_type
 from pacx.checks import limits
-from pacx.checks.arrays import _per_axis
+from pacx.checks.arrays import check_geometry, for_each_axis
 from pacx.checks.values import check_flag, check_integer
 from pacx.geometry import Shape
 from pacx.problem import Operator, Options
@@ -63,10 +63,10 @@ class PacLayer(nn.Module):
         parse_kernel_type(kernel_type)
         # What fails for the largest picture fails for all, so it is refused now.
         largest = (1, 1, *[limits.MAX_AXIS] * self.rank)
-        calls.geometry_of(self._options("pool", kernel_type), largest)
+        check_geometry(self._options("pool", kernel_type), largest)
 
     def _per_axis(self, name: str, value: Any) -> Shape:
-        return _per_axis(name, value, self.rank)
+        return for_each_axis(name, value, self.rank)
 
     def _add_tensor(self, name: str, shape: Shape | None, learned: bool, **factory: Any) -> None:
         if shape is None:

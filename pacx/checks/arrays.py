@@ -76,6 +76,11 @@ def check_shapes(options: Options, shapes: Mapping[str, Shape]) -> Problem:
     return problem
 
 
+def check_geometry(options: Options, shape: Shape) -> Geometry:
+    """The index map of pooling an input of this shape, with no other array to check."""
+    return _geometry(options, "x", shape, _window(options, {"x": shape}, "x"))
+
+
 def check_gradient(problem: Problem, shape: Shape) -> None:
     if shape != problem.result_shape:
         raise ValueError(f"grad_y has shape {shape}, expected {problem.result_shape}")
@@ -112,7 +117,7 @@ def _check_image(
         )
 
 
-def _per_axis(name: str, value: PerAxis, rank: int) -> Shape:
+def for_each_axis(name: str, value: PerAxis, rank: int) -> Shape:
     if not isinstance(value, tuple):
         return (value,) * rank
     if len(value) != rank:
@@ -123,7 +128,7 @@ def _per_axis(name: str, value: PerAxis, rank: int) -> Shape:
 def _window(options: Options, shapes: Mapping[str, Shape], lead: str) -> Shape:
     rank = len(shapes[lead]) - 2
     if options.kernel_size is not None:
-        window = _per_axis("kernel_size", options.kernel_size, rank)
+        window = for_each_axis("kernel_size", options.kernel_size, rank)
         came = f"kernel_size is {options.kernel_size}"
     else:
         window = tuple([int(size) for size in shapes["weight"][2:]])
@@ -145,7 +150,7 @@ def _window(options: Options, shapes: Mapping[str, Shape], lead: str) -> Shape:
 
 def _padding(options: Options, window: Shape, dilation: Shape) -> Shape:
     if not isinstance(options.padding, str):
-        return _per_axis("padding", options.padding, len(window))
+        return for_each_axis("padding", options.padding, len(window))
     reaches = [d * (k - 1) for k, d in zip(window, dilation, strict=True)]
     if any(reach % 2 for reach in reaches):
         raise ValueError(
@@ -157,9 +162,9 @@ def _padding(options: Options, window: Shape, dilation: Shape) -> Shape:
 
 def _geometry(options: Options, lead: str, shape: Shape, window: Shape) -> Geometry:
     rank = len(window)
-    stride = _per_axis("stride", options.stride, rank)
-    dilation = _per_axis("dilation", options.dilation, rank)
-    extra = _per_axis("output_padding", options.output_padding, rank)
+    stride = for_each_axis("stride", options.stride, rank)
+    dilation = for_each_axis("dilation", options.dilation, rank)
+    extra = for_each_axis("output_padding", options.output_padding, rank)
     padding = _padding(options, window, dilation)
     setting = f"window {window}, stride {stride}, padding {padding} and dilation {dilation}"
     axes = []

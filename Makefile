@@ -34,7 +34,8 @@ gpu-check:
 	$(GPU_CHECK)
 
 gpu-suite:
-	PACX_TEST_BACKENDS=$(GPU_TARGETS) $(PYTHON) -m pytest tests/gpu tests/backends $(PYTEST_ARGS)
+	PACX_TEST_BACKENDS=$(GPU_TARGETS) $(PYTHON) -m pytest tests/gpu tests/backends \
+		--hypothesis-profile gpu $(PYTEST_ARGS)
 
 # Numba gives each array an allocation of its own; a memory pool would hide an overrun.
 gpu-sanitizer:
@@ -54,5 +55,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -20,3 +21,28 @@ def run_pytest(*arguments, **variables):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout.splitlines()[-1]
     return done.stdout
+
+
+def start_python(program, **variables):
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(program)],
+        env=os.environ | {name: str(value) for name, value in variables.items()},
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process):
+    """What a process that must succeed printed, and what it printed as errors."""
+    try:
+        printed, errors = process.communicate(timeout=500)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return printed.strip(), errors
+
+
+def run_python(program, **variables):
+    return finish(start_python(program, **variables))[0]

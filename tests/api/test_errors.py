@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 import pacx
 from pacx.kernels import reference
 from pacx.testing import assert_matches_reference
-from tests.helpers import noise, run_python
+from tests.helpers import noise
 from tests.strategies import calls
+from tests.subprocesses import run_python
 
 X, GUIDE, WEIGHT, KERNEL = noise((1, 2, 8, 6), (1, 3, 8, 6), (4, 2, 3, 3), (1, 1, 3, 3, 8, 6))
 MASK = np.ones((1, 1, 8, 6), bool)

@@ -7,7 +7,8 @@ import pacx
 from pacx import kernels, settings
 from pacx.testing import assert_matches_reference
 from tests import targets
-from tests.helpers import noise, run_python
+from tests.helpers import noise
+from tests.subprocesses import run_python
 
 X, GUIDE = noise((1, 2, 8, 8), (1, 3, 8, 8))
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.helpers import finish, run_python, start_python
+from tests.subprocesses import finish, run_python, start_python
 
 # The call with the fewest stages. It prints its result, and how many stages came from disk.
 CALL = """

@@ -63,7 +63,8 @@ SUMS = ("bias", "weight", "spatial_sigma", "sigma", "alpha", "exponent")
 # The addresses of the stages, or 0: see stages.py.
 STAGES = (
     "sweep arrange gather_gradient read make_kernel masked_share affinities weigh apply "
-    "drop_masked write_output_mask transpose_grad_y sum_bias pull_back slopes move_kernel write_sums"
+    "drop_masked write_output_mask transpose_grad_y sum_bias pull_back slopes move_kernel "
+    "write_sums"
 )
 
 JOB = _record(

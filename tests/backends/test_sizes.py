@@ -16,6 +16,13 @@ def test_channel_counts_in_x_and_the_guide(target, channels):
     target.compare(pacx.pool, x, guide, 3, padding=1, normalize=True)
 
 
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+@pytest.mark.parametrize("normalize", [False, True])
+def test_pooling_of_few_channels(target, channels, normalize):
+    x, guide = noise((2, channels, 5, 50), (2, 2, 5, 50))
+    target.compare(pacx.pool, x, guide, 3, padding=1, normalize=normalize)
+
+
 def test_heads_that_straddle_groups(target):
     x, kernel, weight = noise((1, 102, 9), (1, 3, 3, 9), (4, 51, 3))
     target.compare(pacx.conv, x, None, weight, padding=1, groups=2, kernel=kernel)

@@ -79,6 +79,7 @@ def test_other_vector_widths(features):
         options = {"padding": 1, "stride": 2, "normalize": True, "backend": "numba_cpu"}
         assert_matches_reference(pacx.conv_transpose, x, guide, weight, **options)
         assert_matches_reference(pacx.pool_transpose, x, guide, 3, **options)
+        assert_matches_reference(pacx.pool, x[:, :3], x, 3, **options)
         print(REGISTER_BYTES)
         """,
         NUMBA_CPU_NAME="generic",

@@ -70,6 +70,15 @@ def test_a_fork_does_not_wait_for_torchs_lost_threads(two_torch_threads):
         assert pool.apply_async(filter_picture, [[0]]).get(120) == expected
 
 
+@pytest.fixture
+def _ctrl_c_is_heard():
+    """A shell starts a background job with it ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("_ctrl_c_is_heard")
 @pytest.mark.parametrize(("threads", "kind"), [(1, np.asarray), (2, np.asarray), (2, torch.tensor)])
 def test_ctrl_c_stops_a_long_call_and_the_next_works(monkeypatch, two_torch_threads, threads, kind):
     pacx.set_num_threads(threads)

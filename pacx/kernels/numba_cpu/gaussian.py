@@ -37,11 +37,15 @@ def finish(problem: Problem, parameters: Mapping[str, Values], name: str, sums: 
     return -sums / parameters[name]
 
 
-def choose_affinities(problem: Problem, smoothed: bool) -> Callable[..., None]:
+def needs_shift(problem: Problem, smoothed: bool) -> bool:
     """A softmax needs no shift if the middle tap, whose distance is zero, always counts."""
-    inside = all(a.up == 1 and a.pad <= a.middle * a.dilation for a in problem.geometry.axes)
+    inside = all(a.pad <= a.middle * a.dilation for a in problem.geometry.axes)
     centred = inside and not (smoothed or problem.masked or problem.geometry.transposed)
-    return softmax if problem.options.normalize and not centred else affinities
+    return problem.options.normalize and not centred
+
+
+def choose_affinities(problem: Problem, smoothed: bool) -> Callable[..., None]:
+    return softmax if needs_shift(problem, smoothed) else affinities
 
 
 def affinities(job: Job, s: Pointer, tile: int, head: int, rows: Pointer) -> None:

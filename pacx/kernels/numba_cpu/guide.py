@@ -33,7 +33,7 @@ Head = tuple[Pointer, Pointer, Pointer, Pointer, int, int]
 
 
 @device
-def _load_centres(job: Job, s: Pointer, tile: int) -> None:
+def load_centres(job: Job, s: Pointer, tile: int) -> None:
     source = job.at.guide + integers(job.tile_table)[tile] + job.centre_offset
     pitch = job.guide_spans.pitch
     if job.centre.address:
@@ -101,7 +101,7 @@ def adapt(job: Job, s: Pointer, tile: int) -> None:
 
     Forward leaves the gain out where it is one, or where pooling can apply it to its sums.
     """
-    _load_centres(job, s, tile)
+    load_centres(job, s, tile)
     lane, row_pitch = tile * lanes(s), job.heads * job.kernel_pitch
     valid, defined = load(s, job.at.valid + lane), splat(s, 0)
     store(s, job.at.divisor, 1)
@@ -156,7 +156,7 @@ def _spread(job: Job, s: Pointer, tile: int, g: int, slopes: Pointer) -> None:
 
 def pull_back(job: Job, s: Pointer, tile: int) -> None:
     """From K's gradient on one tile to the block's guide gradient and the slot's sums."""
-    _load_centres(job, s, tile)
+    load_centres(job, s, tile)
     channels = job.guide_channels // job.heads
     for head in range(job.heads):
         row = tile * job.kernel_step + head * job.kernel_pitch

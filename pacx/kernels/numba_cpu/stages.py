@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from types import ModuleType
 
 from pacx.kernels.numba_cpu import (
+    bilateral,
     conv,
     gaussian,
     guide,
@@ -35,6 +36,8 @@ def choose_stages(
     operator, affinity = problem.options.operator, AFFINITIES.get(problem.options.affinity)
     backward = "grad_y" in operands
     stages: dict[str, Stage] = {"read": staging.read_block}
+    if bilateral.suits(problem, operands):
+        return stages | {"sweep": sweeps.forward, "apply": bilateral.pool}
 
     if operator == "kernel":
         stages["sweep"] = sweeps.kernel_backward if backward else sweeps.kernel_forward

@@ -81,13 +81,13 @@ class Contest:
         kind = layers.PacConv2d if w.operator == "conv" else layers.PacConvTranspose2d
         return kind(w.channels, w.channels, w.window, **options, **self.factory)
 
-    def check_pacx(self) -> None:
-        """Against unfolding in float64: whole if that is small, and else on a corner.
+    def check_pacx(self, whole_bytes: int = 4 << 30) -> None:
+        """Against unfolding in float64: whole if that takes `whole_bytes`, else on a corner.
 
         The corner's result must equal the whole call's there, and so must the input's gradient.
         """
         w, found = self.workload, self.pacx.train()
-        side = max(w.size[1:]) if self._unfolded_bytes(8) < 4 << 30 else 4 * w.padding + 24
+        side = max(w.size[1:]) if self._unfolded_bytes(8) < whole_bytes else 4 * w.padding + 24
 
         def corner(array: Tensor, size: int) -> Tensor:
             return array[(slice(1), slice(None), *[slice(size)] * w.rank)]

@@ -28,7 +28,7 @@ class Row(NamedTuple):
 
 def _checked(workload: Workload, setting: Setting, **options: bool) -> Contest:
     contest = Contest(workload, setting, **options)
-    contest.check_pacx()
+    contest.check_pacx(whole_bytes=0)
     return contest
 
 
@@ -119,7 +119,7 @@ def underflow(workload: Workload, setting: Setting, repeats: int) -> Iterator[Ro
     usual, raw = _checked(workload, setting), Contest(workload, setting)
     with torch.no_grad():
         raw.guide.mul_(10).add_(128).round_().clamp_(0, 255)
-    raw.check_pacx()
+    raw.check_pacx(whole_bytes=0)
     for mode in MODES:
         ratio = _ratio(getattr(raw.pacx, mode), getattr(usual.pacx, mode), repeats)
         yield Row("Time with a guide that underflows", f"{workload.name} {mode}", ratio, 1.1)

@@ -42,7 +42,7 @@ def test_a_run_prints_tables_and_writes_json_and_a_chart(tmp_path, capsys):
 def test_a_stored_report_of_format_1_opens(capsys):
     assert main(["bench", "--show", str(DATA / "bench-format-1.json")]) == 0
     printed = capsys.readouterr().out
-    for text in ("| bilateral", "kornia", "Speed on two threads"):
+    for text in ("| bilateral", "kornia", "1.17"):
         assert text in printed
 
 

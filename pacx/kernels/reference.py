@@ -158,6 +158,10 @@ class _GuideStage:
             exponent -= np.where(self.counts, exponent, -np.inf).max(axis=2, keepdims=True)
         return np.exp(exponent)
 
+    def _weighted_e(self, slope: Real) -> Real:
+        """A difference with no weight in a gradient adds nothing, even if it is infinite."""
+        return np.where(slope != 0, self.e, 0.0)
+
     def pullback(self, grad_kernel: Real) -> Operands:
         def counted(terms: Real) -> Real:
             return np.where(self.counts, terms, 0.0)
@@ -167,8 +171,7 @@ class _GuideStage:
         found = {}
         if self.options.affinity == "gaussian":
             grad_exponent = counted(grad_kernel * self.kernel)
-            sigma = self._per_channel("sigma")
-            e = np.where(grad_exponent != 0, self.e, 0.0)  # an infinite one has no weight
+            sigma, e = self._per_channel("sigma"), self._weighted_e(grad_exponent)
             grad_e = -grad_exponent * e / sigma**2
             found["sigma"] = (-grad_e * e / sigma).sum(axis=(0, 2, 3))
             if "spatial_sigma" in self.operands:
@@ -177,11 +180,13 @@ class _GuideStage:
         else:
             grad_affinity = counted(grad_kernel * self.gain)
             grad_log = grad_affinity * self.power
-            grad_e = counted(grad_log * self._per_channel("exponent") * self.e / self.base)
+            slope = counted(grad_log * self._per_channel("exponent") / self.base)
+            grad_e = slope * self._weighted_e(slope)
             found["alpha"] = grad_affinity.sum(axis=(0, 2, 3))
             found["exponent"] = counted(grad_log * np.log(self.base) / 2).sum(axis=(0, 2, 3))
         grad_centre = -grad_e.sum(axis=2, keepdims=True)
-        found["smoothing"] = (grad_centre * self.around_centre).sum(axis=(0, 1, 3))
+        terms = np.where(self.centres.present, grad_centre * self.around_centre, 0.0)
+        found["smoothing"] = terms.sum(axis=(0, 1, 3))
         found["guide"] = self.neighbours.scatter(grad_e)
         found["guide"] += self.centres.scatter(grad_centre * self.smoothing)
         return found

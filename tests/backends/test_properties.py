@@ -22,6 +22,18 @@ def test_any_dtype_and_strides_match_the_reference(target, call):
         np.testing.assert_array_equal(arguments[name], array)
 
 
+@given(calls(largest=(20, 5, 2)), st.sampled_from([np.nan, np.inf, -np.inf]), st.data())
+def test_nan_and_infinity_reach_what_they_reach_in_the_reference(target, call, junk, data):
+    function, arguments = call
+    pictures = [name for name in ("guide", "x", "kernel") if arguments.get(name) is not None]
+    name = data.draw(st.sampled_from(pictures))
+    if name == "guide" and arguments["normalize"] and "mask" in arguments:
+        junk = np.nan  # if only infinitely far taps count, a gradient is infinity times rounding
+    picture = arguments[name]
+    picture.flat[data.draw(st.integers(0, picture.size - 1))] = junk
+    target.compare(function, **arguments)
+
+
 @given(calls(largest=(20, 5, 2)), st.data())
 def test_a_gradient_has_the_same_bits_alone_as_among_the_others(target, call, data):
     function, arguments = call

@@ -49,7 +49,8 @@ def backward(problem: Problem, inputs: Buffers, gradients: Buffers, context: Con
     for name in ("guide", "kernel"):
         if name in gradients and operands["grad_" + name] is not gradients[name]:
             per_sample = operands["grad_" + name].to_numpy()
-            per_sample.sum(axis=0, keepdims=True, out=gradients[name].to_numpy())
+            with np.errstate(all="ignore"):
+                per_sample.sum(axis=0, keepdims=True, out=gradients[name].to_numpy())
 
 
 def _smooth_centres(

@@ -11,7 +11,7 @@ from pacx.kernels.numba_cpu.guide import distances, head_inputs, mean_gradient, 
 from pacx.kernels.numba_cpu.job import DATA_OFFSET, TAP_INDEX, TAP_WORDS, Job, Values
 from pacx.kernels.numba_cpu.scalars import add_to_sum
 from pacx.kernels.numba_cpu.simd.memory import Pointer, advance, integers
-from pacx.kernels.numba_cpu.simd.tiles import exp2, lane_sum, load, splat, store, where
+from pacx.kernels.numba_cpu.simd.tiles import exp2, lane_sum, largest, load, splat, store, where
 from pacx.problem import Problem
 
 LN2 = log(2)
@@ -65,7 +65,7 @@ def affinities(job: Job, s: Pointer, tile: int, head: int, rows: Pointer) -> Non
 
 def softmax(job: Job, s: Pointer, tile: int, head: int, rows: Pointer) -> None:
     """The nearest tap that counts gets `A = 1`, so that the sum cannot underflow."""
-    nearest = distances(job, s, tile, head, rows)
+    nearest = distances(job, s, tile, head, rows, largest(s))
     taps, row_pitch = integers(job.tap_table), job.heads * job.kernel_pitch
     weights = advance(s, job.at.weights + integers(job.tile_table)[tile])
     total = splat(s, 0)

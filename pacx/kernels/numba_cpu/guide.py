@@ -72,15 +72,15 @@ def negated_distance(head: Head, tap: Pointer, asymmetric: int) -> Tile:
 
 
 @device
-def distances(job: Job, s: Pointer, tile: int, head: int, rows: Pointer) -> Tile:
+def distances(job: Job, s: Pointer, tile: int, head: int, rows: Pointer, ceiling: float) -> Tile:
     """Puts each tap's distance in `rows`, or infinity if it does not count. Returns the least."""
     inputs, tap = head_inputs(job, s, tile, head), integers(job.tap_table)
     weights = advance(s, job.at.weights + integers(job.tile_table)[tile])
     asymmetric, row_pitch = job.asymmetric, job.heads * job.kernel_pitch
     nearest = splat(s, largest(s))
     for t in range(job.tap_count):
-        finite = at_most(-negated_distance(inputs, tap, asymmetric), largest(s))
-        counted = where(load(weights, tap[DATA_OFFSET]), finite, inf)
+        distance = at_most(-negated_distance(inputs, tap, asymmetric), ceiling)
+        counted = where(load(weights, tap[DATA_OFFSET]), distance, inf)
         store(rows, t * row_pitch, counted)
         nearest, tap = at_most(nearest, counted), advance(tap, TAP_WORDS)
     return nearest
@@ -96,24 +96,35 @@ def masked_share(job: Job, s: Pointer, tile: int) -> None:
     store(s, job.at.divisor, weight / at_least(present, 1))
 
 
+@device
+def load_divisor(job: Job, s: Pointer, tile: int, head: int) -> tuple[Tile, Tile]:
+    """The divisor and the gain. Both are zero on a lane that has no output."""
+    divisor = load(s, job.at.divisors + head * job.output_spans.pitch + tile * lanes(s))
+    return divisor, where(divisor, 1 / divisor, 0)
+
+
 def adapt(job: Job, s: Pointer, tile: int) -> None:
-    """`K = A * M * gain`, with `gain` one over the divisor. Writes K, `gains` and `defined`.
+    """`K = A * M * gain`, with `gain` one over the divisor. Writes K, `divisors` and `defined`.
 
     Forward leaves the gain out where it is one, or where pooling can apply it to its sums.
     """
     load_centres(job, s, tile)
     lane, row_pitch = tile * lanes(s), job.heads * job.kernel_pitch
     valid, defined = load(s, job.at.valid + lane), splat(s, 0)
+    taps = integers(job.tap_table)
+    weights = advance(s, job.at.weights + integers(job.tile_table)[tile])
     store(s, job.at.divisor, 1)
     call(job.stages.masked_share, (job, s, tile))
     for head in range(job.heads):
         rows = advance(s, job.at.kernel + tile * job.kernel_step + head * job.kernel_pitch)
         call(job.stages.affinities, (job, s, tile, head, rows))
-        divisor = where(valid, load(s, job.at.divisor), 0)
-        gain, defined = where(divisor, 1 / divisor, 0), where(divisor, 1, defined)
-        store(s, job.at.gains + head * job.output_spans.pitch + lane, gain)
+        at = job.at.divisors + head * job.output_spans.pitch + lane
+        store(s, at, where(valid, load(s, job.at.divisor), 0))
+        divisor, gain = load_divisor(job, s, tile, head)
+        defined = where(divisor, 1, defined)
         for t in range(job.tap_count * job.applies_gain):
-            store(rows, t * row_pitch, where(gain, load(rows, t * row_pitch) * gain, 0))
+            counts = where(load(weights, taps[t * TAP_WORDS + DATA_OFFSET]), divisor, 0)
+            store(rows, t * row_pitch, where(counts, load(rows, t * row_pitch) * gain, 0))
     store(s, job.at.defined + lane, defined)
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from math import log
+from math import inf, log
 
 import numpy as np
 
-from pacx.kernels.numba_cpu.guide import distances, mean_gradient
+from pacx.kernels.numba_cpu.guide import distances, load_divisor, mean_gradient
 from pacx.kernels.numba_cpu.jit import device
 from pacx.kernels.numba_cpu.job import DATA_OFFSET, TAP_WORDS, Job, Values
 from pacx.kernels.numba_cpu.scalars import add_to_sum, element
@@ -17,7 +17,6 @@ from pacx.kernels.numba_cpu.simd.tiles import (
     at_most,
     exp2,
     lane_sum,
-    lanes,
     load,
     log2,
     max_exponent,
@@ -50,7 +49,7 @@ def _power(s: Pointer, logarithm: Tile, exponent: float) -> Tile:
 
 
 def affinities(job: Job, s: Pointer, tile: int, head: int, rows: Pointer) -> None:
-    distances(job, s, tile, head, rows)
+    distances(job, s, tile, head, rows, inf)
     taps, row_pitch = integers(job.tap_table), job.heads * job.kernel_pitch
     weights = advance(s, job.at.weights + integers(job.tile_table)[tile])
     alpha, exponent = element(s, job.alpha, head), element(s, job.exponent, head)
@@ -67,22 +66,22 @@ def affinities(job: Job, s: Pointer, tile: int, head: int, rows: Pointer) -> Non
 
 def slopes(job: Job, s: Pointer, tile: int, head: int, kernel: Pointer, rows: Pointer) -> None:
     mean = mean_gradient(job, s, kernel, rows)
-    distances(job, s, tile, head, kernel)
+    distances(job, s, tile, head, kernel, inf)
     taps, row_pitch = integers(job.tap_table), job.heads * job.kernel_pitch
-    gain = load(s, job.at.gains + head * job.output_spans.pitch + tile * lanes(s))
+    divisor, gain = load_divisor(job, s, tile, head)
     weights = advance(s, job.at.weights + integers(job.tile_table)[tile])
     exponent = element(s, job.exponent, head)
     grad_alpha = grad_exponent = splat(s, 0)
     for t in range(job.tap_count):
         weight = load(weights, taps[t * TAP_WORDS + DATA_OFFSET])
-        factor = where(gain, where(weight, weight * gain, 0), 0)
-        grad_affinity = where(factor, (load(rows, t * row_pitch) - mean) * factor, 0)
+        counts = where(divisor, weight, 0)
+        grad_affinity = where(counts, (load(rows, t * row_pitch) - mean) * (weight * gain), 0)
         distance = load(kernel, t * row_pitch)
         logarithm = log2(distance)
         grad_log = grad_affinity * _power(s, logarithm, exponent)
-        store(rows, t * row_pitch, where(factor, grad_log * exponent / distance, 0))
+        store(rows, t * row_pitch, where(counts, grad_log * exponent / distance, 0))
         grad_alpha += grad_affinity
-        grad_exponent += where(factor, grad_log * logarithm, 0)
+        grad_exponent += where(counts, grad_log * logarithm, 0)
     if job.sum_at.alpha >= 0:
         add_to_sum(job, job.sum_at.alpha, head, lane_sum(grad_alpha))
     if job.sum_at.exponent >= 0:

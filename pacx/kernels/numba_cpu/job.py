@@ -56,7 +56,7 @@ PHASE_WORDS = 3  # first tap, number of taps, the centre's offset in the guide
 # Regions of a thread's scratch, in elements from its start: see scratch.py.
 PLANES = (
     "data grad_data guide grad_guide presence weights valid result transposed panel "
-    "kernel grad_kernel centres grad_centres centre divisor gains defined"
+    "kernel grad_kernel centres grad_centres centre divisor divisors defined"
 )
 # The float64 sums of one slot, in elements from its start, or -1 if not wanted.
 SUMS = ("bias", "weight", "spatial_sigma", "sigma", "alpha", "exponent")

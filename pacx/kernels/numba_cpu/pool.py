@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pacx.kernels.numba_cpu.guide import load_divisor
 from pacx.kernels.numba_cpu.jit import device
 from pacx.kernels.numba_cpu.job import DATA_OFFSET, TAP_INDEX, TAP_WORDS, Job
 from pacx.kernels.numba_cpu.scalars import add_to_sum, element
@@ -32,8 +33,7 @@ def pool(job: Job, s: Pointer, tile: int, first: int, count: int) -> None:
     for head in range(first // per_head, (first + count - 1) // per_head + 1):
         kernel = advance(s, job.at.kernel + tile * job.kernel_step + head * job.kernel_pitch)
         c, end = max(0, head * per_head - first), min(count, (head + 1) * per_head - first)
-        gains = job.at.gains + head * out_pitch + tile * lanes(s)
-        gain = load(s, gains) if job.guide_channels else splat(s, 1)
+        gain = load_divisor(job, s, tile, head)[1] if job.guide_channels else splat(s, 1)
         while c < end:
             data = advance(s, job.at.data + c * pitch + integers(job.tile_table)[tile])
             result = advance(s, job.at.result + c * out_pitch + tile * lanes(s))
@@ -76,5 +76,6 @@ def pool_backward(job: Job, s: Pointer, tile: int, first: int, count: int) -> No
                     store(gradient, at, fma(weighted, g, load(gradient, at)))
             store(s, job.at.grad_kernel + row, fma(dot, w, load(s, job.at.grad_kernel + row)))
             if job.sum_at.weight >= 0:
-                total = lane_sum(where(load(s, valid), k * dot, 0))
+                present = where(load(s, valid), load(s, job.at.presence + cell + offset), 0)
+                total = lane_sum(where(present, k * dot, 0))
                 add_to_sum(job, job.sum_at.weight, taps[t * TAP_WORDS + TAP_INDEX], total)

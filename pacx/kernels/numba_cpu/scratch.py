@@ -108,7 +108,7 @@ class Scratch:
             "grad_centres": guides * output * has("grad_centre"),
             "centre": guides * lanes,
             "divisor": lanes,
-            "gains": problem.heads * output,
+            "divisors": problem.heads * output,
             "defined": output,
         }
         end = round_up(fields.JOB.itemsize, CACHE_LINE)

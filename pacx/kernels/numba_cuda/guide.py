@@ -242,9 +242,7 @@ def inverse_power_slope(
 
 
 @cuda.jit
-def centre_gradient(
-    d: Differences, w: Weighting, slope: Array, grad_centre: Array, sigma_terms: Array
-) -> None:
+def centre_gradient(d: Differences, slope: Array, grad_centre: Array, sigma_terms: Array) -> None:
     """`grad_centre[n,g,q] = -sum(t) grad_e`, where `grad_e = slope * e / sigma^2`.
 
     `sigma_terms`, of the same shape, sum to the gradient of `sigma`.
@@ -254,8 +252,8 @@ def centre_gradient(
         n, g, q = split_pixel(index, grad_centre.shape)
         h, sigma = g // d.channels_per_head, d.sigma[g]
         centre_total, sigma_total = ZERO, ZERO
-        for t in np.ndindex(window(w.axes)):
-            if _counts(w, n, h, t, q):
+        for t in np.ndindex(window(d.axes)):
+            if slope[n, h][t][q] != ZERO:  # or `e` may be infinite
                 e = _difference(d, n, g, t, q)
                 grad_e = slope[n, h][t][q] * e / sigma / sigma  # sigma^2 may underflow
                 centre_total -= grad_e
@@ -265,7 +263,7 @@ def centre_gradient(
 
 
 @cuda.jit
-def add_neighbour_gradient(d: Differences, w: Weighting, slope: Array, grad_guide: Array) -> None:
+def add_neighbour_gradient(d: Differences, slope: Array, grad_guide: Array) -> None:
     """`grad_guide[n,g,i] += sum(t) grad_e[n,g,t,q]`, with `q` the output whose neighbour is `i`.
 
     One thread writes each `grad_guide[n,g,i]`.
@@ -274,8 +272,8 @@ def add_neighbour_gradient(d: Differences, w: Weighting, slope: Array, grad_guid
         n, g, i = split_pixel(index, grad_guide.shape)
         h, sigma = g // d.channels_per_head, d.sigma[g]
         total = ZERO
-        for t in np.ndindex(window(w.axes)):
+        for t in np.ndindex(window(d.axes)):
             is_read, q = output_of(d.axes, i, t)
-            if is_read and _counts(w, n, h, t, q):
+            if is_read and slope[n, h][t][q] != ZERO:
                 total += slope[n, h][t][q] * _difference(d, n, g, t, q) / sigma / sigma
         grad_guide[n, g][i] += total

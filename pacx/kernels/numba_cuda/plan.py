@@ -282,19 +282,19 @@ class _GuideStage:
 
     def backward(self, grad_kernel: Buffer, gradients: Buffers) -> None:
         """Overwrites `kernel`, so it comes last."""
-        plan, shared = self.plan, (self.differences, self.weighting)
+        plan, shared = self.plan, (self.differences, self.kernel)
         terms = self._slope(grad_kernel)
         if not gradients.keys().isdisjoint(("guide", "sigma", "smoothing")):
             shape = self.differences.centre.shape
             grad_centre, terms["sigma"] = plan.scratch(*shape), plan.scratch(*shape)
             results = (grad_centre, terms["sigma"])
-            plan.add(guide.centre_gradient, grad_centre, *shared, self.kernel, *results)
+            plan.add(guide.centre_gradient, grad_centre, *shared, *results)
             if "smoothing" in gradients:
                 plan.weight_gradient(self.smoothing, grad_centre, gradients["smoothing"])
             if "guide" in gradients:
                 grad_guide = plan.per_item(gradients["guide"], self.differences.guide.shape)
                 plan.add(apply.x_gradient, grad_guide, self.smoothing, grad_centre, grad_guide)
-                plan.add(guide.add_neighbour_gradient, grad_guide, *shared, self.kernel, grad_guide)
+                plan.add(guide.add_neighbour_gradient, grad_guide, *shared, grad_guide)
                 plan.sum_over_batch(grad_guide, gradients["guide"])
         for name in terms:
             if name in gradients:

@@ -87,8 +87,7 @@ LARGE_KERNEL adapt_grad_centres(Extent extent, Field heads, Guide guide, Stack<c
 
   if (SPATIAL) UNROLL for (int a = 0; a < 3; ++a) {
     const Real scale = guide.inverse_spatial_sigma(a);
-    const Real grad = WINDOW[a] > 1 ? -2 * spread[a] * scale * scale * scale : 0;
-    grads.spatial_sigma.put(tile.number, head * 3 + a, grad);
+    grads.spatial_sigma.put(tile.number, head * 3 + a, -2 * spread[a] * scale * scale * scale);
   }
   if (!GAUSSIAN) {
     grads.alpha.put(tile.number, head, grad_alpha);

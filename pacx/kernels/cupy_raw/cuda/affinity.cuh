@@ -28,8 +28,8 @@ DEVICE Real difference(Real neighbour, Real centre) {
   return ASYMMETRIC && e < 0 ? 0 : e;
 }
 
-// The difference as a gradient sees it: where a Gaussian has no weight, it may be infinite.
-DEVICE Real if_weighted(Real weight, Real e) { return GAUSSIAN && weight == 0 ? 0 : e; }
+// The difference as a gradient sees it: where it has no weight, it may be infinite.
+DEVICE Real if_weighted(Real weight, Real e) { return weight == 0 ? 0 : e; }
 
 DEVICE Real gaussian(Real distance) { return power_of_two(distance * Real(-0.7213475204444817)); }
 

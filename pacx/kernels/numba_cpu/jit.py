@@ -26,8 +26,8 @@ _RECORDS = {"Job": job.JOB, "Spans": job.SPANS, "Operand": job.OPERAND}
 
 
 def device(function: Function) -> Function:
-    """Marks a function that compiled code calls by name."""
-    register_jitable(error_model="numpy")(function)
+    """Marks a function that compiled code calls by name. It is inlined: a call spills tiles."""
+    register_jitable(error_model="numpy", forceinline=True)(function)
     return function
 
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from pacx.kernels.numba_cpu.scratch import CACHE_LINE
+from pacx.kernels.numba_cpu.target import CACHE_LINE
 
 KEPT_BYTES = 16 << 20  # a larger arena is not kept
 

@@ -16,7 +16,8 @@ from pacx.kernels.numba_cpu.blocking import THREADED_CYCLES, choose_blocking, ta
 from pacx.kernels.numba_cpu.entries import block_runner, stage_runner
 from pacx.kernels.numba_cpu.jit import stage
 from pacx.kernels.numba_cpu.job import Values, assign
-from pacx.kernels.numba_cpu.scratch import CACHE_LINE, Scratch, round_up
+from pacx.kernels.numba_cpu.scratch import Scratch, round_up
+from pacx.kernels.numba_cpu.target import CACHE_LINE
 from pacx.problem import PARAMETERS, Problem
 
 MAX_SLOTS, SLOT_BYTES = 64, 8 << 20

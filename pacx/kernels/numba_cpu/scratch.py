@@ -8,10 +8,9 @@ from math import gcd, prod
 from pacx.kernels.numba_cpu import job as fields
 from pacx.kernels.numba_cpu.blocking import Blocking, Load
 from pacx.kernels.numba_cpu.job import Record, assign
-from pacx.kernels.numba_cpu.target import register_lanes, tile_lanes
+from pacx.kernels.numba_cpu.target import CACHE_LINE, register_lanes, tile_lanes
 from pacx.problem import Problem
 
-CACHE_LINE = 64
 PANEL_BYTES = 16 << 10  # stays in the first-level cache beside the weights and sums
 CONV_CHUNK, POOL_CHUNK = 16, 16  # input channels packed at once
 

@@ -43,6 +43,7 @@ def choose_stages(
         stages["sweep"] = sweeps.kernel_backward if backward else sweeps.kernel_forward
     else:
         stages["sweep"] = sweeps.backward if backward else sweeps.forward
+        stages["fetch"] = staging.fetch
         if problem.masked:
             stages["drop_masked"] = staging.drop_masked
     if operator == "conv":

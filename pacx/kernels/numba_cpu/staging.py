@@ -13,8 +13,8 @@ from pacx.kernels.numba_cpu.job import (
     Operand,
     Spans,
 )
-from pacx.kernels.numba_cpu.simd.memory import Pointer, advance, flags, integers
-from pacx.kernels.numba_cpu.simd.tiles import lanes, load, store, where
+from pacx.kernels.numba_cpu.simd.memory import Pointer, advance, flags, integers, prefetch, reals
+from pacx.kernels.numba_cpu.simd.tiles import lanes, line_elements, load, store, where
 from pacx.kernels.numba_cpu.spans import first_pixel, mark
 
 
@@ -22,6 +22,22 @@ from pacx.kernels.numba_cpu.spans import first_pixel, mark
 def move(job: Job, planes: Pointer, spans: Spans, image: Operand, first: int, count: int) -> None:
     """Reads an input's channels, writes an output's or adds to a gradient's, if the call has it."""
     call(image.mover, (planes, spans, image, job.sample * image.n + first * image.c, count))
+
+
+def fetch(
+    job: Job, s: Pointer, tile: int, spans: Spans, image: Operand, first: int, count: int
+) -> None:
+    """Asks for this tile's share of the rows of a later move, so that it overlaps arithmetic."""
+    step = image.x * spans.step
+    if image.address == 0 or not 0 < step <= 2:
+        return
+    pixels, line = reals(s, image.address), line_elements(s)
+    for c in range(tile * count // job.tile_count, (tile + 1) * count // job.tile_count):
+        for i in range(spans.count):
+            _, at, length = first_pixel(spans, image, i)
+            at += job.sample * image.n + (first + c) * image.c
+            for offset in range(0, length * step, line):
+                prefetch(pixels, at + offset)
 
 
 def move_kernel(job: Job, planes: Pointer, image: Operand) -> None:

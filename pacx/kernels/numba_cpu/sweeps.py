@@ -41,7 +41,10 @@ def forward(job: Job, s: Pointer) -> None:
         for o in range(outputs * opens):
             bias = element(s, job.bias, first_output + o) if job.bias.address else 0.0
             fill(advance(result, o * spans.pitch), spans.cells, bias)
+        coming = min(job.chunk, job.in_channels - first - count)
         for tile in range(job.tile_count):
+            call(stages.fetch, (job, s, tile, job.data_spans, job.x, first + count, coming))
+            call(stages.fetch, (job, s, tile, spans, job.y, first_output, outputs * closes))
             if first == 0:
                 call(stages.make_kernel, (job, s, tile))
                 call(stages.weigh, (job, s, tile))
@@ -101,7 +104,17 @@ def backward(job: Job, s: Pointer) -> None:
         call(stages.drop_masked, (job, s, data, count))
         if job.grad_x.address:
             clear(grad_data, count * spans.pitch)
+        coming = min(job.chunk, job.in_channels - first - count)
+        guides = job.guide_channels * (coming == 0)
         for tile in range(job.tile_count):
+            call(stages.fetch, (job, s, tile, spans, job.x, first + count, coming))
+            call(stages.fetch, (job, s, tile, spans, job.grad_x, first, count))
+            call(stages.fetch, (job, s, tile, job.guide_spans, job.grad_guide, 0, guides))
+            if job.is_pool:
+                call(
+                    stages.fetch,
+                    (job, s, tile, job.output_spans, job.grad_y, first + count, coming),
+                )
             if first == 0:
                 call(stages.make_kernel, (job, s, tile))
                 grad_kernel = advance(s, job.at.grad_kernel + tile * job.kernel_step)

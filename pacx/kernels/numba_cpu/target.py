@@ -22,6 +22,7 @@ def _features() -> frozenset[str]:
 FEATURES = _features()
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 REGISTER_BYTES = 64 if "avx512f" in FEATURES else 32 if "avx" in FEATURES else 16
+CACHE_LINE = 64
 
 # A tile is this many registers of neighbouring pixels. A matrix product keeps TILE_ROWS tiles of
 # sums in registers: 24 of 32 registers, or 12 of 16.

@@ -87,10 +87,10 @@ def store(
         call(builder, name, ir.VoidType(), value, address, ir.Constant(_INT32, 4), mask)
 
 
-def prefetch(builder: Builder, pointer: Value, offset: Value) -> None:
-    """Asks for a cache line. Any address will do: it cannot fault."""
+def prefetch(builder: Builder, pointer: Value, offset: Value, level: int = 1) -> None:
+    """Asks for a line in this level of the cache. Any address will do: it cannot fault."""
     address = builder.bitcast(builder.gep(pointer, [offset]), ir.IntType(8).as_pointer())
-    for_reading, keep, data = (ir.Constant(_INT32, flag) for flag in (0, 3, 1))
+    for_reading, keep, data = (ir.Constant(_INT32, flag) for flag in (0, 4 - level, 1))
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, keep, data)
 
 

@@ -50,6 +50,14 @@ def advance(typing: Any, pointer: Type, offset: Type) -> Any:
     )
 
 
+@intrinsic
+def prefetch(typing: Any, pointer: Type, offset: Type) -> Any:
+    """Starts to bring `pointer[offset]` into the second-level cache."""
+    return types.void(pointer, _INT), lambda context, builder, _, arguments: emit.prefetch(
+        builder, arguments[0], arguments[1], level=2
+    )
+
+
 def _over_registers(
     builder: Builder, count: Value, width: int, step: Callable[[Value, Value], None]
 ) -> None:

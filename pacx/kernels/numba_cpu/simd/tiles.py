@@ -17,7 +17,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from pacx.kernels.numba_cpu.simd import emit
 from pacx.kernels.numba_cpu.simd.emit import Builder, Type, Value
-from pacx.kernels.numba_cpu.target import TILE_REGISTERS, tile_lanes
+from pacx.kernels.numba_cpu.target import CACHE_LINE, TILE_REGISTERS, tile_lanes
 
 Tile = Any
 
@@ -156,5 +156,6 @@ def _dtype_constant(kind: Type, number: Callable[[Any], float]) -> Any:
 
 # Compile-time constants of a pointer's dtype.
 lanes = _dtype_constant(types.int64, lambda dtype: tile_lanes(dtype.itemsize))
+line_elements = _dtype_constant(types.int64, lambda dtype: CACHE_LINE // dtype.itemsize)
 largest = _dtype_constant(types.float64, lambda dtype: float(np.finfo(dtype).max))
 max_exponent = _dtype_constant(types.float64, lambda dtype: float(np.finfo(dtype).maxexp))

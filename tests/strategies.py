@@ -66,9 +66,15 @@ def affinities(draw, rng, dtype, channels, rank, channel_wise):
 
 
 @st.composite
-def calls(draw, dtypes=("float32", "float64"), layouts=("contiguous",), largest=(70, 12, 3)):
+def calls(
+    draw,
+    dtypes=("float32", "float64"),
+    layouts=("contiguous",),
+    largest=(70, 12, 3),
+    functions=FUNCTIONS,
+):
     """A function and its keyword arguments. `largest` bounds an axis's size, by rank."""
-    function = draw(st.sampled_from(FUNCTIONS))
+    function = draw(st.sampled_from(functions))
     alone = function is pacx.adapting_kernel
     transposed = draw(st.booleans()) if alone else "transpose" in function.__name__
     guided = alone or draw(st.integers(0, 3)) > 0

@@ -5,6 +5,7 @@ import pytest
 
 import pacx
 from tests.helpers import noise
+from tests.strategies import with_layout
 
 
 @pytest.mark.parametrize("channels", [16, 17, 33, 513])
@@ -21,6 +22,13 @@ def test_channel_counts_in_x_and_the_guide(target, channels):
 def test_pooling_of_few_channels(target, channels, normalize):
     x, guide = noise((2, channels, 5, 50), (2, 2, 5, 50))
     target.compare(pacx.pool, x, guide, 3, padding=1, normalize=normalize)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last", "reversed"])
+def test_pooling_of_many_channels(target, layout):
+    x, guide, weight = noise((2, 85, 5, 53), (1, 2, 5, 53), (5, 5))
+    options = {"padding": 2, "normalize": True, "weight": weight}
+    target.compare(pacx.pool, with_layout(x, layout), guide, 5, **options)
 
 
 def test_heads_that_straddle_groups(target):

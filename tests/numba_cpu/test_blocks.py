@@ -6,14 +6,15 @@ import mmap
 import numpy as np
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 
 import pacx
 from pacx.adapters.numpy import ADAPTER
-from pacx.kernels.numba_cpu import blocking, jit, plan
+from pacx.kernels.numba_cpu import blocking, jit, plan, wide
 from pacx.kernels.numba_cpu.arena import KEPT_BYTES, Arena
 from pacx.testing import assert_matches_reference
 from tests.helpers import noise
-from tests.strategies import calls
+from tests.strategies import LAYOUTS, calls
 
 
 def forget_plans():
@@ -25,6 +26,15 @@ def forget_plans():
 def small_blocks(monkeypatch):
     monkeypatch.setattr(blocking, "SCRATCH_BYTES", 1000)
     monkeypatch.setattr(plan, "THREADED_CYCLES", 0)
+    forget_plans()
+    yield
+    forget_plans()
+
+
+@pytest.fixture
+def any_pooling_is_wide(monkeypatch):
+    monkeypatch.setattr(wide, "FEWEST_TAPS", 0)
+    monkeypatch.setattr(wide, "LEAST_FILL", 0)
     forget_plans()
     yield
     forget_plans()
@@ -50,9 +60,7 @@ def test_many_blocks_on_threads_match_the_reference(call):
     assert_matches_reference(function, **arguments)
 
 
-@pytest.mark.parametrize("at_end", [True, False])
-@given(call=calls(layouts=("contiguous", "channels_last")))
-def test_no_access_strays_past_an_array_or_the_scratch(at_end, call):
+def compare_between_guard_pages(function, arguments, at_end):
     def place(array):
         order = np.argsort(array.strides, kind="stable")[::-1]
         copy = guarded(array.transpose(order).shape, array.dtype, at_end).transpose(order.argsort())
@@ -65,12 +73,25 @@ def test_no_access_strays_past_an_array_or_the_scratch(at_end, call):
         made.size, made.address = KEPT_BYTES + 1, made.bytes.ctypes.data
         return made
 
-    function, arguments = call
     placed = {n: place(a) if isinstance(a, np.ndarray) else a for n, a in arguments.items()}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ADAPTER, "empty", lambda shape, dtype, *_: guarded(shape, dtype, at_end))
         patch.setattr(Arena, "take", arena)
         assert_matches_reference(function, **placed)
+
+
+@pytest.mark.parametrize("at_end", [True, False])
+@given(call=calls(layouts=("contiguous", "channels_last")))
+def test_no_access_strays_past_an_array_or_the_scratch(at_end, call):
+    compare_between_guard_pages(*call, at_end)
+
+
+@pytest.mark.usefixtures("any_pooling_is_wide")
+@given(calls(layouts=LAYOUTS, functions=[pacx.pool, pacx.pool_transpose]), st.booleans())
+def test_pooling_with_channels_in_the_lanes(call, at_end):
+    function, arguments = call
+    arguments.pop("mask", None)
+    compare_between_guard_pages(function, arguments, at_end)
 
 
 @pytest.mark.parametrize("function", [pacx.conv, pacx.conv_transpose])

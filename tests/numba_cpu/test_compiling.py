@@ -80,6 +80,7 @@ def test_other_vector_widths(features):
         assert_matches_reference(pacx.conv_transpose, x, guide, weight, **options)
         assert_matches_reference(pacx.pool_transpose, x, guide, 3, **options)
         assert_matches_reference(pacx.pool, x[:, :3], x, 3, **options)
+        assert_matches_reference(pacx.pool, *noise((1, 45, 9, 31), (1, 2, 9, 31)), 5, **options)
         print(REGISTER_BYTES)
         """,
         NUMBA_CPU_NAME="generic",

@@ -1,7 +1,8 @@
 """The CPU backend: explicit vector kernels in Numba, on blocks that stay in the cache.
 
 `plan` cuts a call into blocks and picks its stages, `launch` shares the blocks among threads, and
-`sweeps` takes each through `staging`, `guide` and `conv` or `pool`. `simd` has the vector helpers.
+`sweeps` takes each through `staging`, `guide` and `conv` or `pool`. `bilateral` and `wide` are
+forward pooling for few channels and for many. `simd` has the vector helpers.
 """
 
 from __future__ import annotations

@@ -60,7 +60,8 @@ class Plan:
         self.scratch_bytes = scratch.lay_out(self._job, self.blocking)
         self._lay_out_totals(scratch.weight_size * scratch.itemsize, totals)
 
-        for name, function in stages.choose_stages(problem, self.operands, totals).items():
+        chosen = stages.choose_stages(problem, self.operands, totals, scratch.is_wide)
+        for name, function in chosen.items():
             self._job["stages"][name] = stage(function, dtype).address
         self.run_blocks, self.run_stage = block_runner(), stage_runner()
         words = [fields.word(name, "address") for name in self.operands]
@@ -74,13 +75,14 @@ class Plan:
 
     def _describe_problem(self, scratch: Scratch, totals: tuple[str, ...]) -> None:
         problem, options, taps = self.problem, self.problem.options, self.problem.geometry.taps
+        scales_sums = options.operator == "pool" and not scratch.is_wide
         assign(
             self._job,
             is_pool=options.operator == "pool",
             asymmetric=options.asymmetric,
             normalize=options.normalize,
             keeps_absent=options.operator == "kernel" and not problem.has_divisor,
-            applies_gain=scratch.backward or (problem.has_divisor and options.operator != "pool"),
+            applies_gain=scratch.backward or (problem.has_divisor and not scales_sums),
             wants_kernel=stages.wants_kernel_gradient(self.operands, totals),
             wants_weight=self.wants_weight,
             in_channels=problem.in_channels,

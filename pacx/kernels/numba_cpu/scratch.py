@@ -6,6 +6,7 @@ from collections.abc import Collection
 from math import gcd, prod
 
 from pacx.kernels.numba_cpu import job as fields
+from pacx.kernels.numba_cpu import wide
 from pacx.kernels.numba_cpu.blocking import Blocking, Load
 from pacx.kernels.numba_cpu.job import Record, assign
 from pacx.kernels.numba_cpu.target import CACHE_LINE, register_lanes, tile_lanes
@@ -38,6 +39,9 @@ class Scratch:
             )
         self.chunk = self.results = min(self.group_in, POOL_CHUNK)
         self.panel_taps = self.weight_pitch = self.weight_size = 0
+        self.is_wide = wide.suits(problem, operands, self.lanes, self.phase_taps)
+        if self.is_wide:
+            self.chunk, self.results = self.lanes, 0
         if self.is_conv:
             # Nearly equal chunks, so that 33 channels leave no chunk of one.
             self.chunk = -(-self.group_in // max(1, round(self.group_in / CONV_CHUNK)))
@@ -50,9 +54,9 @@ class Scratch:
             weights = problem.in_channels * geometry.taps * self.weight_pitch
             self.weight_size = round_up(weights, CACHE_LINE // itemsize)
 
-        # K is moved in or out in planes, kept tile by tile for later chunks, or used at once.
-        self.moves_kernel = operator == "kernel" or "kernel" in operands
-        self.keeps_kernel = self.moves_kernel or self.chunk < problem.in_channels
+        # K lies in whole planes, is kept tile by tile for later chunks, or is used at once.
+        self.kernel_in_planes = operator == "kernel" or "kernel" in operands or self.is_wide
+        self.keeps_kernel = self.kernel_in_planes or self.chunk < problem.in_channels
 
     def _pitch(self, size: int) -> int:
         """An odd number of cache lines, so that planes do not compete for the same cache sets."""
@@ -65,6 +69,7 @@ class Scratch:
         operations = taps * (products + 4 * problem.guide_channels + 20 * problem.heads)
         kernel = taps * problem.heads * self.keeps_kernel
         centres = problem.guide_channels * ("centre" in self.operands)
+        inputs = (max if self.is_wide else sum)((self.chunk, problem.guide_channels))
         return Load(
             lanes=self.lanes,
             itemsize=self.itemsize,
@@ -72,7 +77,7 @@ class Scratch:
             lane_cycles=sides * operations / (2 * register_lanes(self.itemsize)),
             block_cycles=2000 + sides * self.weight_size * self.itemsize / 16,
             packed_planes=sides * (problem.in_channels + problem.guide_channels) + 1,
-            live_input_planes=sides * (self.chunk + problem.guide_channels) + 2,
+            live_input_planes=sides * inputs + 2,
             live_output_planes=sides * (kernel + centres)
             + self.results * (1 + self.wants_weight)
             + 2,
@@ -85,7 +90,7 @@ class Scratch:
         # The last tile of a plane reads up to a tile past its cells.
         packed, output = self._pitch(cells + lanes), self._pitch(blocking.tiles * lanes)
         rows = self.phase_taps * problem.heads
-        if self.moves_kernel:
+        if self.kernel_in_planes:
             kernel, kernel_step, kernel_pitch = rows * output, lanes, output
         else:
             kernel_step, kernel_pitch = rows * lanes * self.keeps_kernel, lanes
@@ -100,7 +105,7 @@ class Scratch:
             "valid": output,
             "result": self.results * output,
             "transposed": blocking.tiles * lanes * self.weight_pitch * self.wants_weight,
-            "panel": self.panel_taps * self.chunk * lanes,
+            "panel": (round_up(lanes, 4) if self.is_wide else self.panel_taps * self.chunk) * lanes,
             "kernel": kernel,
             "grad_kernel": kernel * self.backward,
             "centres": guides * output * has("centre"),

@@ -17,6 +17,7 @@ from pacx.kernels.numba_cpu import (
     staging,
     sweeps,
     weights,
+    wide,
 )
 from pacx.kernels.numba_cpu.job import SUMS, Record
 from pacx.problem import Problem
@@ -31,7 +32,7 @@ def wants_kernel_gradient(operands: Collection[str], totals: Collection[str]) ->
 
 
 def choose_stages(
-    problem: Problem, operands: Collection[str], totals: Collection[str]
+    problem: Problem, operands: Collection[str], totals: Collection[str], is_wide: bool
 ) -> dict[str, Stage]:
     operator, affinity = problem.options.operator, AFFINITIES.get(problem.options.affinity)
     backward = "grad_y" in operands
@@ -56,6 +57,8 @@ def choose_stages(
         stages["apply"] = pool.pool_backward if backward else pool.pool
         if "weight" in operands and not backward:
             stages["weigh"] = pool.weigh_kernel
+        if is_wide:
+            stages |= {"sweep": wide.sweep, "pack": wide.read, "apply": wide.pool}
 
     if affinity:
         stages["make_kernel"] = guide.adapt

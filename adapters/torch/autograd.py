@@ -9,6 +9,8 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import compress
 from typing import Any, TypeVar
 
 import torch
@@ -27,32 +29,31 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 def forward(call: Call) -> Tensors:
     """The result and any output mask, differentiable in every way."""
     tensors = call.arrays.values()
-    if _is_unobserved(tensors):
-        return launches.forward(call)
-    outputs: Tensors = _Forward.apply(_Form.of(call), *tensors)  # type: ignore[no-untyped-call]
+    outputs: Tensors
+    if not ops.are_plain(tensors):
+        outputs = _Forward.apply(_Form.of(call), *tensors)  # type: ignore[no-untyped-call]
+    elif _needs_graph(tensors):
+        outputs = _PlainForward.apply(call, *tensors)  # type: ignore[no-untyped-call]
+    else:
+        outputs = launches.forward(call)
     return outputs
 
 
 def backward(call: Call, grad_y: Tensor, wanted: Sequence[str]) -> dict[str, Tensor]:
     """The gradients of the wanted operands, differentiable in every way."""
     tensors = (grad_y, *call.arrays.values())
-    if _is_unobserved(tensors):
+    if not _needs_graph(tensors) and ops.are_plain(tensors):
         return launches.backward(call, grad_y, wanted)
     found = _Backward.apply(_Form.of(call, wanted), *tensors)  # type: ignore[no-untyped-call]
     return dict(zip(wanted, found, strict=True))
 
 
-def _is_unobserved(tensors: Collection[Tensor]) -> bool:
-    """Whether nothing differentiates, transforms or traces this call, so it needs no Function."""
+def _needs_graph(tensors: Collection[Tensor]) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor.requires_grad:
-                return False
-    if not ops.have_memory(tensors):
-        return False
-    # Inside torch.func.grad every new tensor is a wrapper, even one made from constants.
-    first = next(iter(tensors))
-    return ops.has_memory(first.detach()) and not ops.in_forward_mode(first)
+                return True
+    return False
 
 
 @dataclass(slots=True)
@@ -85,8 +86,10 @@ def _save(ctx: Any, form: _Form, tensors: Sequence[Tensor]) -> None:
     ctx.save_for_forward(*tensors)
 
 
-def _needed(names: Sequence[str], flags: Sequence[bool]) -> list[str]:
-    return [name for name, flag in zip(names, flags, strict=True) if flag and name != "mask"]
+@cache
+def _needed(names: tuple[str, ...], flags: tuple[bool, ...]) -> tuple[str, ...]:
+    """From `needs_input_grad`, whose first flag is for the argument that is no tensor."""
+    return tuple([name for name in compress(names, flags[1:]) if name != "mask"])
 
 
 def _given(names: Sequence[str], tensors: Sequence[Tensor | None]) -> dict[str, Tensor]:
@@ -126,6 +129,32 @@ class _Forward(torch.autograd.Function):
     def vmap(info: Any, dims: Any, form: _Form, *tensors: Tensor) -> tuple[Tensors, int]:
         mapped = dict(zip(form.names, dims[1:], strict=True))
         return batching.map_forward(forward, form.call(tensors), mapped, info.batch_size), 0
+
+
+class _PlainForward(torch.autograd.Function):
+    """`_Forward` for reverse mode alone. Without `setup_context`, it is much cheaper to apply."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: Tensor) -> Tensors:
+        ctx.form = _Form(call.options, tuple(call.arrays), call.backend, ())
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        return launches.forward(call)
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor | None, *_: Any) -> Gradients:
+        form: _Form = ctx.form
+        wanted = _needed(form.names, ctx.needs_input_grad)
+        if grad_y is None or not wanted:
+            return (None,) * (1 + len(form.names))
+        tensors, found = (*ctx.saved_tensors, grad_y), None
+        if not _needs_graph(tensors) and ops.are_plain(tensors):
+            found = launches.repeat((form.options, form.backend, form.names, wanted), tensors)
+        if found and len(found) == len(form.names):
+            return None, *found
+        if found:
+            return None, *map(dict(zip(wanted, found, strict=True)).get, form.names)
+        return None, *map(backward(form.call(tensors[:-1]), grad_y, wanted).get, form.names)
 
 
 class _Backward(torch.autograd.Function):
@@ -171,20 +200,20 @@ class _Backward(torch.autograd.Function):
         return batching.map_backward(backward, call, grad_y, form.wanted, mapped, size), 0
 
 
-def _pull_forward(ctx: Any, inputs: Sequence[str], grad_y: Tensor | None) -> dict[str, Tensor]:
-    wanted = _needed(inputs, ctx.needs_input_grad[1:])
+def _pull_forward(ctx: Any, inputs: tuple[str, ...], grad_y: Tensor | None) -> dict[str, Tensor]:
+    wanted = _needed(inputs, ctx.needs_input_grad)
     if grad_y is None or not wanted:
         return {}
     return backward(ctx.form.call(ctx.saved_tensors), grad_y, wanted)
 
 
 def _pull_backward(
-    ctx: Any, inputs: Sequence[str], cotangents: Mapping[str, Tensor]
+    ctx: Any, inputs: tuple[str, ...], cotangents: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     if not cotangents:
         return {}
     grad_y, *tensors = ctx.saved_tensors
-    wanted = [name for name in _needed(inputs, ctx.needs_input_grad[1:]) if name != "grad_y"]
+    wanted = [name for name in _needed(inputs, ctx.needs_input_grad) if name != "grad_y"]
     return _second_derivatives(ctx.form.call(tensors), grad_y, cotangents, wanted)
 
 

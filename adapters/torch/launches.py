@@ -6,7 +6,7 @@ later call with the same options, shapes, strides and dtypes differs in its addr
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,37 +15,31 @@ from torch import Tensor
 from pacx.adapters.prepare import Prepared
 from pacx.adapters.torch.tensors import TENSORS, dtype_name
 from pacx.geometry import Shape
-from pacx.kernels.contract import Buffer
-from pacx.problem import Call
+from pacx.kernels.contract import Buffer, Shortcut
+from pacx.problem import Call, Options
 
 _MAX_REMEMBERED = 512
+
+# All of a call but its tensors: options, backend, the operands' names and the wanted gradients'.
+Form = tuple[Options, str | None, tuple[str, ...], tuple[str, ...] | None]
 
 
 class _Slot(NamedTuple):
     """An operand without its memory."""
 
     name: str
-    view: tuple[Shape, Shape, str]  # a Buffer's shape, strides and dtype
+    shape: Shape
+    strides: Shape
     dtype: torch.dtype
     device: torch.device
 
 
 class _Launch(NamedTuple):
     prepared: Prepared
+    step: str
     inputs: list[_Slot]
     outputs: list[_Slot]
-
-    def run(self, step: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        results = {
-            name: torch.empty_strided(view[0], view[1], dtype=dtype, device=device)
-            for name, view, dtype, device in self.outputs
-        }
-        prepared = self.prepared
-        buffers = _buffers(self.inputs, tensors), _buffers(self.outputs, results)
-        getattr(prepared.backend, step)(
-            prepared.problem, *buffers, TENSORS.context(prepared.device)
-        )
-        return results
+    shortcut: Shortcut | None
 
 
 _remembered: dict[Hashable, _Launch] = {}
@@ -53,37 +47,55 @@ _remembered: dict[Hashable, _Launch] = {}
 
 def forward(call: Call) -> tuple[Tensor, ...]:
     """`TENSORS.run_forward`, for tensors that have memory."""
-    key = _key(call, call.arrays, None)
-    if launch := _remembered.get(key):
-        return tuple(launch.run("forward", call.arrays).values())
+    form = call.options, call.backend, tuple(call.arrays), None
+    if found := repeat(form, call.arrays.values()):
+        return tuple(found)
     outputs = TENSORS.run_forward(call)
-    _remember(key, call, call.arrays, dict(zip(("y", "output_mask"), outputs, strict=False)))
+    _remember(form, call, call.arrays, dict(zip(("y", "output_mask"), outputs, strict=False)))
     return outputs
 
 
 def backward(call: Call, grad_y: Tensor, wanted: Sequence[str]) -> dict[str, Tensor]:
     """`TENSORS.run_backward`, for tensors that have memory."""
+    form = call.options, call.backend, tuple(call.arrays), tuple(wanted)
     inputs = {**call.arrays, "grad_y": grad_y}
-    key = _key(call, inputs, tuple(wanted))
-    if launch := _remembered.get(key):
-        return launch.run("backward", inputs)
+    if found := repeat(form, inputs.values()):
+        return dict(zip(wanted, found, strict=True))
     gradients = TENSORS.run_backward(call, grad_y, wanted)
-    _remember(key, call, inputs, gradients)
+    _remember(form, call, inputs, gradients)
     return gradients
 
 
-def _key(call: Call, inputs: Mapping[str, Tensor], wanted: tuple[str, ...] | None) -> Hashable:
+def repeat(form: Form, tensors: Collection[Tensor]) -> list[Tensor] | None:
+    """The outputs, if such a call is remembered. In backward, the last tensor is `grad_y`."""
+    launch = _remembered.get(_key(form, tensors))
+    if launch is None:
+        return None
+    prepared, step, inputs, outputs, shortcut = launch
+    results = []
+    for _, shape, strides, dtype, device in outputs:
+        results.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+    if shortcut:
+        shortcut(map(Tensor.data_ptr, (*tensors, *results)))
+    else:
+        buffers = _buffers(inputs, tensors), _buffers(outputs, results)
+        context = TENSORS.context(prepared.device)
+        getattr(prepared.backend, step)(prepared.problem, *buffers, context)
+    return results
+
+
+def _key(form: Form, tensors: Iterable[Tensor]) -> Hashable:
+    key: list[Hashable] = [form]
     try:
-        layouts = [
-            (n, t.shape, t.stride(), t.dtype, t.device, t.is_neg()) for n, t in inputs.items()
-        ]
+        for t in tensors:
+            key += t.shape, t.stride(), t.dtype, t.is_cpu or t.device, t.is_neg()
     except RuntimeError:  # a tensor with no strides, which the long path refuses
         return None
-    return call.options, call.backend, wanted, *layouts
+    return tuple(key)
 
 
 def _remember(
-    key: Hashable, call: Call, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]
+    form: Form, call: Call, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]
 ) -> None:
     prepared = TENSORS.prepare(call)
     problem, dtypes = prepared.problem, {**prepared.kernel_dtypes, "output_mask": "bool"}
@@ -93,15 +105,21 @@ def _remember(
         as_it_lies = name in prepared.strided or tensor.is_contiguous()
         if not as_it_lies or tensor.is_neg() or dtype_name(tensor.dtype) != dtypes[name]:
             return
+    slots, shortcut = (_slots(inputs), _slots(outputs)), None
+    if find := getattr(prepared.backend, "shortcut", None):
+        shortcut = find(problem, *map(_buffers, slots, (inputs.values(), outputs.values())))
     if len(_remembered) >= _MAX_REMEMBERED:
         _remembered.clear()
-    _remembered[key] = _Launch(prepared, _slots(inputs), _slots(outputs))
+    step = "backward" if "grad_y" in inputs else "forward"
+    _remembered[_key(form, inputs.values())] = _Launch(prepared, step, *slots, shortcut)
 
 
 def _slots(tensors: Mapping[str, Tensor]) -> list[_Slot]:
-    return [_Slot(name, TENSORS.view(t)[1:4], t.dtype, t.device) for name, t in tensors.items()]
+    return [_Slot(name, *TENSORS.view(t)[1:3], t.dtype, t.device) for name, t in tensors.items()]
 
 
-def _buffers(slots: list[_Slot], tensors: Mapping[str, Tensor]) -> dict[str, Buffer]:
-    pairs = zip(slots, tensors.values(), strict=True)
-    return {slot.name: Buffer(tensor.data_ptr(), *slot.view, tensor) for slot, tensor in pairs}
+def _buffers(slots: list[_Slot], tensors: Iterable[Tensor]) -> dict[str, Buffer]:
+    return {
+        name: Buffer(tensor.data_ptr(), shape, strides, dtype_name(dtype), tensor)
+        for (name, shape, strides, dtype, _), tensor in zip(slots, tensors, strict=True)
+    }

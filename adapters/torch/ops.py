@@ -71,14 +71,28 @@ def _as_tuples(value: Any) -> Any:
 def have_memory(tensors: Collection[Tensor]) -> bool:
     """Whether kernels may read these directly: no tracer, transform or subclass stands between."""
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    return not traced and not has_torch_function(tensors) and all(map(has_memory, tensors))
-
-
-def has_memory(tensor: Tensor) -> bool:
+    if traced or has_torch_function(tensors):
+        return False
     try:
-        return type(tensor) in _PLAIN_TYPES and tensor.data_ptr() != 0
+        for tensor in tensors:
+            if type(tensor) not in _PLAIN_TYPES or not tensor.data_ptr():
+                return False
     except RuntimeError:  # the wrappers of torch.func have no storage
         return False
+    return True
+
+
+def are_plain(tensors: Collection[Tensor]) -> bool:
+    """Whether they have memory, no transform is active, and forward mode is off."""
+    if not have_memory(tensors):
+        return False
+    first = next(iter(tensors))
+    try:  # inside torch.func.grad every new tensor is a wrapper, even one made from constants
+        fresh = first.detach()
+        has_memory = type(fresh) is Tensor and fresh.data_ptr()
+    except RuntimeError:
+        return False
+    return bool(has_memory) and not in_forward_mode(first)
 
 
 def in_forward_mode(tensor: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -62,6 +62,7 @@ class _HostView:
 
 
 Buffers = Mapping[str, Buffer]
+Shortcut = Callable[[Iterable[int]], None]
 
 
 class Context(NamedTuple):
@@ -89,6 +90,10 @@ class Backend(Protocol):
 
     Outputs are dense, in some order of axes, and arrive uninitialised. Nothing is kept from
     forward for backward: recomputing the adapting kernel is cheaper than storing it.
+
+    A backend may also have `shortcut(problem, inputs, outputs)`, which an adapter calls after a
+    `forward` or `backward` with the same arguments. It returns None, or a `Shortcut` that does that
+    call again on other memory, given only the addresses of the inputs and then of the outputs.
     """
 
     READS_HALF: bool

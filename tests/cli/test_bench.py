@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from pacx import kernels
+from pacx.adapters.torch import launches
 from pacx.bench import rivals, studies
 from pacx.bench.workloads import STUDY_NAMES, WORKLOADS
 from pacx.cli import main
@@ -78,6 +79,7 @@ def test_a_wrong_result_is_not_timed(monkeypatch, direction, fits):
         next(iter(outputs.values())).to_numpy().flat[0] = float("nan")
 
     monkeypatch.setattr(backend, direction, faulty)
+    monkeypatch.setattr(launches, "_remembered", {})
     with pytest.raises(RuntimeError, match="pacx is wrong"):
         contest.check_pacx()
 

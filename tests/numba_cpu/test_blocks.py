@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 import pacx
 from pacx.adapters.numpy import ADAPTER
-from pacx.kernels.numba_cpu import blocking, jit, plan, wide
+from pacx.kernels.numba_cpu import blocking, jit, launch, plan, wide
 from pacx.kernels.numba_cpu.arena import KEPT_BYTES, Arena
 from pacx.testing import assert_matches_reference
+from tests import targets
 from tests.helpers import noise
 from tests.strategies import LAYOUTS, calls
 
@@ -60,6 +61,13 @@ def test_many_blocks_on_threads_match_the_reference(call):
     assert_matches_reference(function, **arguments)
 
 
+def guarded_arena(size, at_end):
+    made = object.__new__(Arena)
+    made.bytes = guarded(-(-size // 64) * 64, np.uint8, at_end)
+    made.size, made.address = KEPT_BYTES + 1, made.bytes.ctypes.data
+    return made
+
+
 def compare_between_guard_pages(function, arguments, at_end):
     def place(array):
         order = np.argsort(array.strides, kind="stable")[::-1]
@@ -67,16 +75,10 @@ def compare_between_guard_pages(function, arguments, at_end):
         copy[...] = array
         return copy
 
-    def arena(size):
-        made = object.__new__(Arena)
-        made.bytes = guarded(-(-size // 64) * 64, np.uint8, at_end)
-        made.size, made.address = KEPT_BYTES + 1, made.bytes.ctypes.data
-        return made
-
     placed = {n: place(a) if isinstance(a, np.ndarray) else a for n, a in arguments.items()}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ADAPTER, "empty", lambda shape, dtype, *_: guarded(shape, dtype, at_end))
-        patch.setattr(Arena, "take", arena)
+        patch.setattr(Arena, "take", lambda size: guarded_arena(size, at_end))
         assert_matches_reference(function, **placed)
 
 
@@ -92,6 +94,31 @@ def test_pooling_with_channels_in_the_lanes(call, at_end):
     function, arguments = call
     arguments.pop("mask", None)
     compare_between_guard_pages(function, arguments, at_end)
+
+
+@given(calls(largest=(20, 5, 2)), st.booleans())
+def test_a_repeated_small_call_on_other_memory(call, at_end):
+    """The second call on torch tensors takes the shortcut, if there is one."""
+    function, arguments = call
+    on_torch = targets.open_target("numba_cpu:torch")
+    if "affinity" in arguments:
+        plain = {name: np.asarray(v).tolist() for name, v in vars(arguments["affinity"]).items()}
+        arguments["affinity"] = type(arguments["affinity"])(**plain)
+    on_torch.compare(function, **arguments)
+    other = {
+        n: a**2 if n != "mask" and isinstance(a, np.ndarray) else a for n, a in arguments.items()
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Arena, "take", lambda size: guarded_arena(size, at_end))
+        on_torch.compare(function, **other)
+
+
+def test_a_repeated_small_step_is_one_compiled_call_each_way(monkeypatch):
+    on_torch = targets.open_target("numba_cpu:torch")
+    x, guide, weight, bias = noise((1, 2, 5, 7), (1, 3, 5, 7), (4, 2, 3, 3), (4,))
+    on_torch.compare(pacx.conv, x, guide, weight, bias)
+    monkeypatch.delattr(launch, "run")
+    on_torch.compare(pacx.conv, 2 * x, guide, weight, bias)
 
 
 @pytest.mark.parametrize("function", [pacx.conv, pacx.conv_transpose])

@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from pacx.kernels.contract import Buffer, Buffers, Context
+from pacx.kernels.contract import Buffer, Buffers, Context, Shortcut
 from pacx.kernels.numba_cpu import launch
 from pacx.kernels.numba_cpu.job import SUMS
-from pacx.problem import Problem
+from pacx.kernels.numba_cpu.small import SmallCall
+from pacx.problem import PARAMETERS, Problem
 
 READS_HALF = False
 READS_STRIDES = True
+_PICTURES = ("x", "guide", "kernel")
 
 
 def forward(problem: Problem, inputs: Buffers, outputs: Buffers, context: Context) -> None:
@@ -27,12 +29,12 @@ def forward(problem: Problem, inputs: Buffers, outputs: Buffers, context: Contex
 def backward(problem: Problem, inputs: Buffers, gradients: Buffers, context: Context) -> None:
     operands = dict(inputs)
     smoothing = _smooth_centres(problem, operands, context)
-    for name in ("x", "guide", "kernel"):
+    for name in _PICTURES:
         if name in gradients:
             gradient = gradients[name]
             if gradient.shape[0] != problem.batch:  # shared by the batch: summed below
                 gradient = context.allocate((problem.batch, *gradient.shape[1:]), gradient.dtype)
-            if name != "kernel" or problem.geometry.transposed:
+            if _needs_clearing(problem, name):
                 launch.clear(gradient, context)
             operands["grad_" + name] = gradient
     through_centre = smoothing and gradients.keys() & {"guide", "smoothing"}
@@ -52,6 +54,31 @@ def backward(problem: Problem, inputs: Buffers, gradients: Buffers, context: Con
             per_sample = operands["grad_" + name].to_numpy()
             with np.errstate(all="ignore"):
                 per_sample.sum(axis=0, keepdims=True, out=gradients[name].to_numpy())
+
+
+def shortcut(problem: Problem, inputs: Buffers, outputs: Buffers) -> Shortcut | None:
+    """For a small call that is one launch and needs no arithmetic in NumPy."""
+    if inputs.keys() & PARAMETERS or any(n.name == "smoothing" for n in problem.options.numbers):
+        return None
+    operands, totals, cleared, prefix = dict(inputs), {}, {}, ""
+    if "grad_y" in inputs:
+        totals, prefix = {n: outputs[n] for n in SUMS if n in outputs}, "grad_"
+        for name in [n for n in _PICTURES if n in outputs]:
+            if outputs[name].shape[0] != problem.batch:
+                return None
+            operands[prefix + name] = outputs[name]
+            if _needs_clearing(problem, name):
+                cleared[prefix + name] = launch.size_in_bytes(outputs[name])
+    else:
+        operands |= outputs
+    plan = launch.plan_of(problem, operands, totals)
+    names = [*inputs, *(prefix + name for name in outputs)]
+    return SmallCall(plan, names, cleared) if plan.is_small else None
+
+
+def _needs_clearing(problem: Problem, name: str) -> bool:
+    """K's gradient is written, not added to, but a phase writes only its own taps."""
+    return name != "kernel" or problem.geometry.transposed
 
 
 def _smooth_centres(

@@ -1,10 +1,45 @@
-"""Works out, in a thread's own copy of the job, the tables of the block in hand."""
+"""Goes through blocks, and works out each one's tables in the thread's own copy of the job."""
 
 from __future__ import annotations
 
-from pacx.kernels.numba_cpu.jit import device
-from pacx.kernels.numba_cpu.job import PHASE_WORDS, SPAN_WORDS, TAP_WORDS, Job, Record, Spans
-from pacx.kernels.numba_cpu.simd.memory import Pointer, advance, integers
+from numba import carray
+
+from pacx.kernels.numba_cpu.jit import call, device
+from pacx.kernels.numba_cpu.job import (
+    JOB,
+    JOB_WORDS,
+    PHASE_WORDS,
+    SPAN_WORDS,
+    TAP_WORDS,
+    Job,
+    Record,
+    Spans,
+)
+from pacx.kernels.numba_cpu.simd.memory import (
+    FLUSH_SUBNORMALS,
+    Pointer,
+    advance,
+    integers,
+    swap_float_mode,
+    untyped,
+)
+
+
+def run(words: Pointer, scratch: int, first: int, last: int, slot: int) -> None:
+    mode = swap_float_mode(-1, FLUSH_SUBNORMALS)
+    for i in range(JOB_WORDS):
+        integers(scratch)[i] = words[i]
+    job = carray(untyped(scratch), 1, JOB)[0]
+    job.slot = slot
+    job.tile_table += scratch
+    job.data_spans.address += scratch
+    job.guide_spans.address += scratch
+    job.output_spans.address += scratch
+    for block in range(first, last):
+        for phase in range(select_block(job, block)):
+            if open_phase(job, phase):
+                call(job.stages.sweep, (job, untyped(scratch)))
+    swap_float_mode(0, mode)
 
 
 @device

@@ -64,7 +64,7 @@ SUMS = ("bias", "weight", "spatial_sigma", "sigma", "alpha", "exponent")
 STAGES = (
     "sweep arrange gather_gradient read make_kernel masked_share affinities weigh apply "
     "drop_masked write_output_mask transpose_grad_y sum_bias pull_back slopes move_kernel "
-    "write_sums fetch pack"
+    "write_sums fetch pack blocks"
 )
 
 JOB = _record(

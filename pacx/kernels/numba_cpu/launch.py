@@ -19,9 +19,15 @@ from pacx.problem import Problem
 
 PAUSE_CYCLES = 50_000_000  # Python gets to see a Ctrl-C about this often
 SHARE_BYTES = 1 << 20  # less memory than this is not worth sharing among threads
-_ARRANGE, _GATHER_GRADIENT, _WRITE_SUMS = (
+ARRANGE, GATHER_GRADIENT, WRITE_SUMS = (
     fields.word("stages", name) for name in ("arrange", "gather_gradient", "write_sums")
 )
+
+
+def plan_of(problem: Problem, operands: Buffers, totals: Buffers) -> Plan:
+    dtype = operands["grad_y" if "grad_y" in operands else "y"].dtype
+    layouts = tuple([(name, b.shape, b.strides) for name, b in operands.items()])
+    return plan_for(problem, dtype, layouts, tuple(totals))
 
 
 def run(problem: Problem, operands: Buffers, totals: Buffers, context: Context) -> None:
@@ -30,9 +36,7 @@ def run(problem: Problem, operands: Buffers, totals: Buffers, context: Context) 
     `operands` go by their names in the job. The gradients of `x` and the guide are added to.
     `totals`, those of the weight, the bias and the affinity's parameters, are overwritten.
     """
-    dtype = operands["grad_y" if "grad_y" in operands else "y"].dtype
-    layouts = tuple([(name, b.shape, b.strides) for name, b in operands.items()])
-    plan = plan_for(problem, dtype, layouts, tuple(totals))
+    plan = plan_of(problem, operands, totals)
 
     # What all threads share, then the scratch for a call that is too small for threads.
     arena = Arena.take(plan.shared_bytes + plan.scratch_bytes * plan.is_small)
@@ -45,7 +49,7 @@ def run(problem: Problem, operands: Buffers, totals: Buffers, context: Context) 
         parameters = parameters | {name: a.astype(np.float64) for name, a in arrays.items()}
         owners.append(plan.set_distance_terms(job, parameters))
     if plan.is_conv:
-        _over_chunks(plan, job, _ARRANGE, operands["weight"], context)
+        _over_chunks(plan, job, ARRANGE, operands["weight"], context)
     if totals:
         _clear(start + plan.partials_at, plan.shared_bytes - plan.partials_at, context)
 
@@ -58,17 +62,21 @@ def run(problem: Problem, operands: Buffers, totals: Buffers, context: Context) 
 
     for name, total in totals.items():
         if name not in plan.sums:
-            _over_chunks(plan, job, _GATHER_GRADIENT, total, context)
+            _over_chunks(plan, job, GATHER_GRADIENT, total, context)
         elif name in parameters:
             _write_parameter_gradient(plan, arena, parameters, name, total)
         else:
-            plan.run_stage(job, _WRITE_SUMS, total.address, *plan.sums[name])
+            plan.run_stage(job, WRITE_SUMS, total.address, *plan.sums[name])
     arena.give_back()
 
 
 def clear(buffer: Buffer, context: Context) -> None:
     """Zeroes a buffer whose elements lie together, in any order of axes."""
-    _clear(buffer.address, prod(buffer.shape) * (4 if buffer.dtype == "float32" else 8), context)
+    _clear(buffer.address, size_in_bytes(buffer), context)
+
+
+def size_in_bytes(buffer: Buffer) -> int:
+    return prod(buffer.shape) * (4 if buffer.dtype == "float32" else 8)
 
 
 def _clear(address: int, size: int, context: Context) -> None:

@@ -10,10 +10,11 @@ from math import prod
 import numpy as np
 
 from pacx.geometry import Shape
+from pacx.kernels.numba_cpu import blocks as block_loop
 from pacx.kernels.numba_cpu import job as fields
 from pacx.kernels.numba_cpu import stages
 from pacx.kernels.numba_cpu.blocking import THREADED_CYCLES, choose_blocking, tap_tables
-from pacx.kernels.numba_cpu.entries import block_runner, stage_runner
+from pacx.kernels.numba_cpu.entries import block_runner, stage_runner, step_runner
 from pacx.kernels.numba_cpu.jit import stage
 from pacx.kernels.numba_cpu.job import Values, assign
 from pacx.kernels.numba_cpu.scratch import Scratch, round_up
@@ -63,11 +64,15 @@ class Plan:
         chosen = stages.choose_stages(problem, self.operands, totals, scratch.is_wide)
         for name, function in chosen.items():
             self._job["stages"][name] = stage(function, dtype).address
+        self._job["stages"]["blocks"] = stage(block_loop.run, "int64").address
         self.run_blocks, self.run_stage = block_runner(), stage_runner()
+        self.step_runner = step_runner()
         words = [fields.word(name, "address") for name in self.operands]
         self.address_words = np.array([*words, *map(fields.word, ("arranged", "partials", "sums"))])
         self.is_threaded = self.blocking.cycles * sum(n for _, n in self.waves) > THREADED_CYCLES
         self.is_small = len(self.waves) == 1 and not self.is_threaded
+        if self.is_small:
+            self._job["stages"]["fetch"] = 0  # compiled all the same, for another size
 
     def _keep(self, table: Values, dtype: str = "int64") -> int:
         self._tables.append(np.ascontiguousarray(table, dtype))

@@ -35,7 +35,8 @@ class Packing:
     """One axis of an input, as a block whose outputs are `output_step` apart reads it.
 
     From one output to the next, a tap moves on by `step` positions. Taps whose positions differ by
-    a multiple of `step` share a run of cells where they overlap.
+    a multiple of `step` form a chain, and share a run of cells where they overlap. Each choice of
+    one chain on every axis is a box of cells of its own, so that rows are no longer than a block's.
     """
 
     def __init__(self, axis: Axis, output_step: int, taps: list[list[int]]) -> None:
@@ -45,6 +46,7 @@ class Packing:
             for phase, phase_taps in enumerate(taps)
         ]
         self.chains = [self._chains(set(positions.values())) for positions in self.positions]
+        self.chain_count = max(1, *map(len, self.chains))
 
     def _position(self, output: int, tap: int) -> int:
         axis = self.axis
@@ -58,13 +60,14 @@ class Packing:
         return list(by_residue.values())
 
     def length(self, blocks: Table) -> Table:
-        """The most cells that any phase needs, for each of these block sizes."""
+        """The most cells that any chain needs, for each of these block sizes."""
         longest = blocks
-        for count, gaps in {
-            (len(chains), tuple((b - a) // self.step for c in chains for a, b in pairwise(c)))
+        for gaps in {
+            tuple((b - a) // self.step for a, b in pairwise(chain))
             for chains in self.chains
+            for chain in chains
         }:
-            longest = np.maximum(longest, count * blocks + np.minimum.outer(blocks, gaps).sum(1))
+            longest = np.maximum(longest, blocks + np.minimum.outer(blocks, gaps).sum(1))
         return longest.astype(np.int64)
 
     def reach(self, block: int) -> int:
@@ -74,27 +77,32 @@ class Packing:
         return int(_ceil_div(hull, block * self.step))
 
     def tables(self, block: int) -> tuple[Table, Table]:
-        """For each phase, its runs as (first cell, first position, length), and each tap's cell."""
-        offsets = np.zeros((len(self.chains), self.axis.window), np.int64)
-        all_runs = []
+        """Runs, as (first cell, first position, length), by phase and chain; and taps' places.
+
+        A place is (chain, cell), by phase and tap.
+        """
+        places = np.zeros((len(self.chains), self.axis.window, 2), np.int64)
+        all_runs = {}
         for phase, chains in enumerate(self.chains):
-            runs: list[list[int]] = []
-            cells, end = {}, 0
-            for chain in chains:
+            place_of = {}
+            for index, chain in enumerate(chains):
+                runs: list[list[int]] = []
+                end = 0
                 for i, position in enumerate(chain):
                     if i == 0 or position - chain[i - 1] > block * self.step:
                         runs.append([end, position, 0])
-                    cell, start, _ = runs[-1]
-                    cells[position] = cell + (position - start) // self.step
-                    end = cells[position] + block
-                    runs[-1][2] = end - cell
-            all_runs.append(runs)
+                    first, start, _ = runs[-1]
+                    cell = first + (position - start) // self.step
+                    place_of[position], end = (index, cell), cell + block
+                    runs[-1][2] = end - first
+                all_runs[phase, index] = runs
             for tap, position in self.positions[phase].items():
-                offsets[phase, tap] = cells[position]
-        table = np.zeros((len(all_runs), max(1, *map(len, all_runs)), 3), np.int64)
-        for phase, runs in enumerate(all_runs):
-            table[phase, : len(runs)] = np.reshape(runs, (-1, 3))
-        return table, offsets
+                places[phase, tap] = place_of[position]
+        most = max(map(len, all_runs.values()), default=1)
+        table = np.zeros((len(self.chains), self.chain_count, most, 3), np.int64)
+        for (phase, index), runs in all_runs.items():
+            table[phase, index, : len(runs)] = runs
+        return table, places
 
 
 class AxisBlocks:
@@ -119,9 +127,13 @@ class AxisBlocks:
         centred = [[*taps, axis.middle] for taps in self.taps]
         self.guide = Packing(guide, self.step, centred) if guide else self.data
 
-    def entries(self, block: int) -> tuple[Table, Table]:
-        """Rows of (phase, tap, its cell in x, its cell in the guide), and each centre's cell."""
-        data, guide = self.data.tables(block)[1], self.guide.tables(block)[1]
+    def entries(self, block: int, data_steps: Table, guide_steps: Table) -> tuple[Table, Table]:
+        """Rows of (phase, tap, its offset in x, its offset in the guide), and each centre's.
+
+        The steps are those from one chain to the next, and from one cell to the next.
+        """
+        data = self.data.tables(block)[1] @ data_steps
+        guide = self.guide.tables(block)[1] @ guide_steps
         rows = [(p, t, data[p, t], guide[p, t]) for p, taps in enumerate(self.taps) for t in taps]
         return np.array(rows, np.int64).reshape(-1, 4), guide[:, self.axis.middle]
 
@@ -147,22 +159,31 @@ class Load(NamedTuple):
     batch: int
     lane_cycles: float  # arithmetic for one output position
     block_cycles: float  # fixed, such as streaming the weights
-    packed_planes: int  # copied in or out, of the input's size
-    live_input_planes: int  # in the cache at once
+    packed_planes: tuple[int, int]  # copied in or out: laid out like x, and like the guide
+    live_input_planes: tuple[int, int]  # in the cache at once
     live_output_planes: int
 
 
 class Blocking(NamedTuple):
     axes: tuple[AxisBlocks, ...]
     block: tuple[int, ...]  # outputs on each axis
-    length: tuple[int, ...]  # packed cells on each axis
+    length: tuple[int, ...]  # packed cells on each axis of a box
+    boxes: tuple[int, int]  # in a plane of x, and of the guide
     tiles: int  # at most, in a block
     cycles: float  # a rough cost of one block, all phases
 
 
+def _boxes(axes: Sequence[AxisBlocks]) -> tuple[int, int]:
+    return prod(a.data.chain_count for a in axes), prod(a.guide.chain_count for a in axes)
+
+
 def tap_tables(blocking: Blocking) -> tuple[Table, Table]:
     """The job's table of taps and its table of phases."""
-    parts = [axis.entries(block) for axis, block in zip(blocking.axes, blocking.block, strict=True)]
+    parts, box = [], prod(blocking.length)
+    for a, (axis, block) in enumerate(zip(blocking.axes, blocking.block, strict=True)):
+        cell = prod(blocking.length[a + 1 :])
+        steps = [np.array([box * boxes, cell]) for boxes in _boxes(blocking.axes[a + 1 :])]
+        parts.append(axis.entries(block, *steps))
     picks = np.indices([len(rows) for rows, _ in parts]).reshape(3, -1)
     z, y, x = (rows[i] for (rows, _), i in zip(parts, picks, strict=True))
 
@@ -172,11 +193,11 @@ def tap_tables(blocking: Blocking) -> tuple[Table, Table]:
     phase_counts = [len(axis.taps) for axis in blocking.axes]
     phase = flat(z[:, 0], y[:, 0], x[:, 0], phase_counts)
     index = flat(z[:, 1], y[:, 1], x[:, 1], [axis.axis.window for axis in blocking.axes])
-    offsets = flat(z[:, 2:], y[:, 2:], x[:, 2:], blocking.length)
+    offsets = z[:, 2:] + y[:, 2:] + x[:, 2:]
     taps = np.column_stack([offsets, z[:, 1], y[:, 1], x[:, 1], index])
     counts = np.bincount(phase, minlength=prod(phase_counts))
     cz, cy, cx = np.ix_(*(centres for _, centres in parts))
-    centres = flat(cz, cy, cx, blocking.length).ravel()
+    centres = (cz + cy + cx).ravel()
     phases = np.column_stack([np.cumsum(counts) - counts, counts, centres])
     return taps[np.argsort(phase, kind="stable")], phases
 
@@ -207,8 +228,9 @@ def choose_blocking(geometry: Geometry, guided: bool, all_taps: bool, load: Load
         _ceil_div((nz - 1) * ly * lx + plane, load.lanes),
     )
     cells, lanes = lz * ly * lx, tiles * load.lanes
-    live = (cells * load.live_input_planes + lanes * load.live_output_planes) * load.itemsize
-    copying = load.packed_planes * (cells * load.itemsize / 16 + lz * ly * 40)
+    live_boxes, packed_boxes = np.dot([load.live_input_planes, load.packed_planes], _boxes(axes))
+    live = (cells * live_boxes + lanes * load.live_output_planes) * load.itemsize
+    copying = packed_boxes * (cells * load.itemsize / 16 + lz * ly * 40)
     cycles = lanes * load.lane_cycles + copying + load.block_cycles
     cycles = cycles * (1 + 0.1 * np.log2(np.maximum(1, live / CACHE_BYTES)))
 
@@ -224,6 +246,7 @@ def choose_blocking(geometry: Geometry, guided: bool, all_taps: bool, load: Load
         axes,
         tuple(int(size[i]) for size, i in zip(sizes, best, strict=True)),
         tuple(int(length[i]) for length, i in zip(lengths, best, strict=True)),
+        _boxes(axes),
         int(tiles[best]),
         float(cycles[best]),
     )

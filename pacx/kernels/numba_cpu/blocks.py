@@ -108,9 +108,10 @@ def _list_tiles(job: Job, lanes: int) -> None:
 
 
 @device
-def _clip_run(axis: Record, packing: Record, index: int) -> tuple[int, int, int]:
+def _clip_run(axis: Record, packing: Record, chain: int, index: int) -> tuple[int, int, int]:
     """The first cell, first position and length of the part of a run that is inside the array."""
-    run: Pointer = advance(integers(packing.runs), 3 * (axis.phase * packing.run_count + index))
+    index += (axis.phase * packing.chain_count + chain) * packing.run_count
+    run: Pointer = advance(integers(packing.runs), 3 * index)
     position, step = run[1] + axis.origin * packing.multiplier // packing.divisor, packing.step
     skipped = max(0, (step - 1 - position) // step)
     end = min(run[2], (packing.size - position + step - 1) // step)
@@ -120,15 +121,24 @@ def _clip_run(axis: Record, packing: Record, index: int) -> tuple[int, int, int]
 @device
 def _list_inputs(job: Job, spans: Spans, z: Record, y: Record, x: Record) -> None:
     spans.count = 0
+    for box in range(z.chain_count * y.chain_count * x.chain_count):
+        _list_box(job, spans, z, y, x, box)
+
+
+@device
+def _list_box(job: Job, spans: Spans, z: Record, y: Record, x: Record, box: int) -> None:
+    outer, x_chain = box // x.chain_count, box % x.chain_count
+    z_chain, y_chain = outer // y.chain_count, outer % y.chain_count
     for z_run in range(z.run_count):
-        z_cell, depth, depths = _clip_run(job.axis_z, z, z_run)
+        z_cell, depth, depths = _clip_run(job.axis_z, z, z_chain, z_run)
+        z_cell += box * job.axis_z.length
         for i in range(depths):
             for y_run in range(y.run_count):
-                y_cell, row, rows = _clip_run(job.axis_y, y, y_run)
+                y_cell, row, rows = _clip_run(job.axis_y, y, y_chain, y_run)
                 for j in range(rows):
                     start = ((z_cell + i) * job.axis_y.length + y_cell + j) * job.axis_x.length
                     for x_run in range(x.run_count):
-                        cell, column, length = _clip_run(job.axis_x, x, x_run)
+                        cell, column, length = _clip_run(job.axis_x, x, x_chain, x_run)
                         if length > 0:
                             z_at, y_at = depth + i * z.step, row + j * y.step
                             _append_span(spans, start + cell, z_at, y_at, column, length)

@@ -34,7 +34,7 @@ IMAGES = (
 VECTORS = ("weight", "bias", "alpha", "exponent", "sigma", "spatial_sigma", "scales", "falloff")
 
 # How one axis of `x` and the mask, or of the guide, is packed: see blocking.Packing.
-PACKING = _record("size step multiplier divisor runs run_count")
+PACKING = _record("size step multiplier divisor runs chain_count run_count")
 # One axis of the output: see blocking.AxisBlocks. `first` and `count` pick a wave's origins, and
 # the last three describe the block in hand.
 AXIS = _record(

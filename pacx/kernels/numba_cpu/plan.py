@@ -155,9 +155,8 @@ class Plan:
             for side, packing in (("data", blocks.data), ("guide", blocks.guide)):
                 runs, axis = packing.tables(block)[0], packing.axis
                 assign(record[side], size=axis.input, multiplier=axis.stride, divisor=axis.up)
-                assign(
-                    record[side], step=packing.step, runs=self._keep(runs), run_count=runs.shape[1]
-                )
+                assign(record[side], step=packing.step, runs=self._keep(runs))
+                assign(record[side], chain_count=runs.shape[1], run_count=runs.shape[2])
         # Each wave is its values for WAVE_WORDS, and its number of blocks.
         self.waves = [
             ([*z, *y, *x], self.problem.batch * z[1] * y[1] * x[1]) for z, y, x in product(*waves)

@@ -69,15 +69,15 @@ class Scratch:
         operations = taps * (products + 4 * problem.guide_channels + 20 * problem.heads)
         kernel = taps * problem.heads * self.keeps_kernel
         centres = problem.guide_channels * ("centre" in self.operands)
-        inputs = (max if self.is_wide else sum)((self.chunk, problem.guide_channels))
+        guides = sides * problem.guide_channels
         return Load(
             lanes=self.lanes,
             itemsize=self.itemsize,
             batch=problem.batch,
             lane_cycles=sides * operations / (2 * register_lanes(self.itemsize)),
             block_cycles=2000 + sides * self.weight_size * self.itemsize / 16,
-            packed_planes=sides * (problem.in_channels + problem.guide_channels) + 1,
-            live_input_planes=sides * inputs + 2,
+            packed_planes=(sides * problem.in_channels + 1, guides),
+            live_input_planes=(sides * self.chunk + 2, 0 if self.is_wide else guides),
             live_output_planes=sides * (kernel + centres)
             + self.results * (1 + self.wants_weight)
             + 2,
@@ -86,9 +86,10 @@ class Scratch:
     def lay_out(self, job: Record, blocking: Blocking) -> int:
         """Fills in the job's sizes and places, and returns the bytes of a thread's scratch."""
         problem, lanes, has = self.problem, self.lanes, self.operands.__contains__
-        cells, guides = prod(blocking.length), problem.guide_channels
+        cells, guides = [n * prod(blocking.length) for n in blocking.boxes], problem.guide_channels
         # The last tile of a plane reads up to a tile past its cells.
-        packed, output = self._pitch(cells + lanes), self._pitch(blocking.tiles * lanes)
+        packed, guide = pitches = [self._pitch(count + lanes) for count in cells]
+        output = self._pitch(blocking.tiles * lanes)
         rows = self.phase_taps * problem.heads
         if self.kernel_in_planes:
             kernel, kernel_step, kernel_pitch = rows * output, lanes, output
@@ -98,8 +99,8 @@ class Scratch:
         sizes = {
             "data": self.chunk * packed,
             "grad_data": self.chunk * packed * has("grad_x"),
-            "guide": guides * packed,
-            "grad_guide": guides * packed * has("grad_guide"),
+            "guide": guides * guide,
+            "grad_guide": guides * guide * has("grad_guide"),
             "weights": packed * problem.masked,  # with no mask, this is `presence`
             "presence": packed,
             "valid": output,
@@ -121,12 +122,11 @@ class Scratch:
             end += round_up(size * self.itemsize, CACHE_LINE)
 
         # These addresses count from the scratch's start until a thread takes the job.
-        for side in ("data", "guide"):
-            packing = job["axis_x"][side]
-            assign(
-                job[f"{side}_spans"], address=end, step=packing["step"], cells=cells, pitch=packed
-            )
-            end += 8 * fields.SPAN_WORDS * prod(blocking.length[:2]) * int(packing["run_count"])
+        for i, side in enumerate(("data", "guide")):
+            packing, spans = job["axis_x"][side], job[f"{side}_spans"]
+            assign(spans, address=end, step=packing["step"], cells=cells[i], pitch=pitches[i])
+            rows = blocking.boxes[i] * prod(blocking.length[:2])
+            end += 8 * fields.SPAN_WORDS * rows * int(packing["run_count"])
         assign(job["output_spans"], address=end, step=job["axis_x"]["step"], pitch=output)
         end += 8 * fields.SPAN_WORDS * prod(blocking.block[:2])
         assign(job, tile_table=end, kernel_step=kernel_step, kernel_pitch=kernel_pitch)

@@ -15,7 +15,7 @@ from pacx.kernels.numba_cpu.simd.memory import (
     reals,
 )
 from pacx.kernels.numba_cpu.simd.product import multiply_pair, multiply_single, multiply_tile
-from pacx.kernels.numba_cpu.simd.tiles import fma, lanes, load, splat, store, where
+from pacx.kernels.numba_cpu.simd.tiles import fma, is_zero, lanes, load, splat, store, where
 from pacx.kernels.numba_cpu.spans import transpose
 from pacx.kernels.numba_cpu.target import TILE_REGISTERS
 
@@ -27,6 +27,20 @@ def _weight_row(job: Job, first: int, count: int, tap: int) -> int:
     return int((first * job.taps + (job.first_tap + tap) * count) * job.weight_pitch)
 
 
+@device
+def _reaching_taps(job: Job, s: Pointer, tile: int) -> tuple[int, int]:
+    """The range of taps, less those at either end that reach only padding from this tile."""
+    offsets = advance(integers(job.tap_table), DATA_OFFSET)
+    valid = load(s, job.at.valid + tile * lanes(s))
+    presence = advance(s, job.at.presence + integers(job.tile_table)[tile])
+    low, high = 0, job.tap_count - 1
+    while low <= high and is_zero(where(valid, load(presence, offsets[low * TAP_WORDS]), 0)):
+        low += 1
+    while low <= high and is_zero(where(valid, load(presence, offsets[high * TAP_WORDS]), 0)):
+        high -= 1
+    return low, high + 1
+
+
 def convolve(job: Job, s: Pointer, tile: int, first: int, count: int) -> None:
     """`result[o] += sum(t, c) W[o, c, t] * K[t] * x[c, t]` over channels `first:first + count`."""
     taps, pitch, width = integers(job.tap_table), job.data_spans.pitch, lanes(s)
@@ -35,9 +49,10 @@ def convolve(job: Job, s: Pointer, tile: int, first: int, count: int) -> None:
     panel, result = advance(s, job.at.panel), advance(s, job.at.result + tile * width)
     per_head, outputs = job.head_channels, job.group_out
     first_head, last_head = first // per_head, (first + count - 1) // per_head
-    for start in range(0, job.tap_count, job.panel_taps):
+    first_tap, end = _reaching_taps(job, s, tile)
+    for start in range(first_tap, end, job.panel_taps):
         rows = 0
-        for t in range(start, min(start + job.panel_taps, job.tap_count)):
+        for t in range(start, min(start + job.panel_taps, end)):
             offset = taps[t * TAP_WORDS + DATA_OFFSET]
             for head in range(first_head, last_head + 1):
                 k = load(kernel, (t * job.heads + head) * job.kernel_pitch)
@@ -110,8 +125,9 @@ def convolve_backward(job: Job, s: Pointer, tile: int, first: int, count: int) -
     """`Z = W^T grad_y` serves the gradients of both `x` and K; `K * x` then gives the weights'."""
     width, outputs = lanes(s), job.group_out
     panel, grad_y = advance(s, job.at.panel), advance(s, job.at.result + tile * width)
-    for start in range(0, job.tap_count, job.panel_taps):
-        taps = min(job.panel_taps, job.tap_count - start)
+    first_tap, end = _reaching_taps(job, s, tile)
+    for start in range(first_tap, end, job.panel_taps):
+        taps = min(job.panel_taps, end - start)
         at, rows = _weight_row(job, first, count, start), taps * count
         if job.grad_x.address or job.wants_kernel:
             row = first * job.taps * job.weight_pitch + (job.first_tap + start) * count

@@ -96,20 +96,28 @@ def fill(typing: Any, to: Type, count: Type, number: Type) -> Any:
 
 
 def _move_every_other(
-    builder: Builder, dense: Value, strided: Value, add: bool, gathers: bool
+    builder: Builder, dense: Value, strided: Value, mask: Value, add: bool, gathers: bool
 ) -> None:
     """One register from or to the even elements of two: a stride of two is the common one."""
     width = emit.register_type(dense.type.pointee).count
-    even = ir.Constant(ir.VectorType(ir.IntType(1), width), [1 - i % 2 for i in range(width)])
+    bits = ir.VectorType(ir.IntType(1), width)
+    wanted, none = mask or emit.constant(bits, 1), emit.constant(bits, 0)
+    spreads = {at: [(at + i) // 2 for i in range(width)] for at in (0, width)}
+    evens = {
+        at: emit.shuffle(
+            builder, wanted, none, [width if i % 2 else j for i, j in enumerate(lanes)]
+        )
+        for at, lanes in spreads.items()
+    }
     if gathers:
-        low, high = (emit.load(builder, strided, emit.index(at), even) for at in (0, width))
+        low, high = (emit.load(builder, strided, emit.index(at), evens[at]) for at in evens)
         packed = emit.shuffle(builder, low, high, range(0, 2 * width, 2))
-        _put(builder, dense, emit.index(0), packed, None, add)
+        _put(builder, dense, emit.index(0), packed, mask, add)
         return
-    packed = emit.load(builder, dense, emit.index(0))
-    for at in (0, width):
-        spread = emit.shuffle(builder, packed, packed, [(at + i) // 2 for i in range(width)])
-        _put(builder, strided, emit.index(at), spread, even, add)
+    packed = emit.load(builder, dense, emit.index(0), mask)
+    for at, lanes in spreads.items():
+        spread = emit.shuffle(builder, packed, packed, lanes)
+        _put(builder, strided, emit.index(at), spread, evens[at], add)
 
 
 def _row_mover(add: bool, gathers: bool) -> Any:
@@ -123,14 +131,11 @@ def _row_mover(add: bool, gathers: bool) -> Any:
             def one_register(at: Value, mask: Value) -> None:
                 _put(builder, target, at, emit.load(builder, origin, at, mask), mask, add)
 
-            def every_other(i: Value, _: Sequence[Value]) -> Sequence[Value]:
-                at = builder.mul(i, emit.index(width))
+            def every_other(at: Value, mask: Value) -> None:
                 here, there = builder.gep(dense, [at]), builder.gep(strided, [builder.add(at, at)])
-                _move_every_other(builder, here, there, add, gathers)
-                return ()
+                _move_every_other(builder, here, there, mask, add, gathers)
 
             def one_element(i: Value, _: Sequence[Value]) -> Sequence[Value]:
-                i = builder.add(i, done)
                 cells = builder.gep(dense, [i]), builder.gep(strided, [builder.mul(i, stride)])
                 cell, value = cells[not gathers], builder.load(cells[gathers])
                 builder.store(builder.fadd(builder.load(cell), value) if add else value, cell)
@@ -141,11 +146,11 @@ def _row_mover(add: bool, gathers: bool) -> Any:
                     _over_registers(builder, size, width, one_register)
                 with branches[1]:
                     halved = builder.icmp_signed("==", stride, emit.index(2))
-                    whole = builder.sdiv(size, emit.index(width))
-                    whole = builder.select(halved, whole, emit.index(0))
-                    emit.loop(builder, whole, (), every_other)
-                    done = builder.mul(whole, emit.index(width))
-                    emit.loop(builder, builder.sub(size, done), (), one_element)
+                    with builder.if_else(halved) as (by_two, by_more):
+                        with by_two:
+                            _over_registers(builder, size, width, every_other)
+                        with by_more:
+                            emit.loop(builder, size, (), one_element)
 
         return types.void(row, pixels, _INT, _INT), lower
 

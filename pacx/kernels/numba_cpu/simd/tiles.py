@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import product
 from typing import Any
 
@@ -143,6 +144,19 @@ def lane_sum(typing: Any, tile: Type) -> Any:
         return builder.extract_element(total, emit.index(0))
 
     return tile.dtype(tile), lower
+
+
+@intrinsic
+def is_zero(typing: Any, tile: Type) -> Any:
+    """Whether every lane is."""
+
+    def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> Value:
+        registers = _split(context, builder, arguments[0], tile, tile.dtype)
+        zero, bits = emit.constant(registers[0].type, 0), ir.IntType(registers[0].type.count)
+        nonzero = reduce(builder.or_, [builder.fcmp_unordered("!=", r, zero) for r in registers])
+        return builder.icmp_unsigned("==", builder.bitcast(nonzero, bits), bits(0))
+
+    return types.boolean(tile), lower
 
 
 def _dtype_constant(kind: Type, number: Callable[[Any], float]) -> Any:

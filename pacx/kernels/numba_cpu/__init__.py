@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from pacx.kernels.contract import Buffer, Buffers, Context, Shortcut
-from pacx.kernels.numba_cpu import launch
+from pacx.kernels.numba_cpu import launch, pages
 from pacx.kernels.numba_cpu.job import SUMS
 from pacx.kernels.numba_cpu.small import SmallCall
 from pacx.problem import PARAMETERS, Problem
@@ -22,6 +22,7 @@ _PICTURES = ("x", "guide", "kernel")
 
 def forward(problem: Problem, inputs: Buffers, outputs: Buffers, context: Context) -> None:
     operands = {**inputs, **outputs}
+    pages.prefer_huge(outputs["y"].address, launch.size_in_bytes(outputs["y"]))
     _smooth_centres(problem, operands, context)
     launch.run(problem, operands, {}, context)
 
@@ -34,6 +35,7 @@ def backward(problem: Problem, inputs: Buffers, gradients: Buffers, context: Con
             gradient = gradients[name]
             if gradient.shape[0] != problem.batch:  # shared by the batch: summed below
                 gradient = context.allocate((problem.batch, *gradient.shape[1:]), gradient.dtype)
+            pages.prefer_huge(gradient.address, launch.size_in_bytes(gradient))
             if _needs_clearing(problem, name):
                 launch.clear(gradient, context)
             operands["grad_" + name] = gradient

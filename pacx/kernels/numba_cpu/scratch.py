@@ -70,6 +70,8 @@ class Scratch:
         kernel = taps * problem.heads * self.keeps_kernel
         centres = problem.guide_channels * ("centre" in self.operands)
         guides = sides * problem.guide_channels
+        # Wide pooling is done with the guide before it starts, and holds only a window's rows of x.
+        live = (self.chunk // 4, 0) if self.is_wide else (sides * self.chunk + 2, guides)
         return Load(
             lanes=self.lanes,
             itemsize=self.itemsize,
@@ -77,7 +79,7 @@ class Scratch:
             lane_cycles=sides * operations / (2 * register_lanes(self.itemsize)),
             block_cycles=2000 + sides * self.weight_size * self.itemsize / 16,
             packed_planes=(sides * problem.in_channels + 1, guides),
-            live_input_planes=(sides * self.chunk + 2, 0 if self.is_wide else guides),
+            live_input_planes=live,
             live_output_planes=sides * (kernel + centres)
             + self.results * (1 + self.wants_weight)
             + 2,

@@ -25,7 +25,7 @@ from pacx.problem import Problem
 
 Row = tuple[int, Pointer, int]
 
-FEWEST_TAPS = 16  # for each output; fewer do not repay the transposes
+FEWEST_TAPS = 9  # for each output; fewer do not repay the transposes
 LEAST_FILL = 0.7  # of the lanes, in a channel count that is no multiple of a tile
 
 
@@ -41,10 +41,11 @@ def suits(problem: Problem, operands: Collection[str], lanes: int, taps: int) ->
 
 @device
 def _span_at(job: Job, s: Pointer, spans: Spans, image: Operand, i: int, first: int) -> Row:
-    """A span's first cell, its first pixel in channel `first`, and its length: 0 past the end."""
-    cell, at, length = first_pixel(spans, image, i if i < spans.count else 0)
+    """A span's first cell, its first pixel in channel `first`, and its length, or 0 if none."""
+    exists = 0 <= i < spans.count
+    cell, at, length = first_pixel(spans, image, i * exists)
     at += job.sample * image.n + first * image.c
-    return cell, advance(reals(s, image.address), at), length if i < spans.count else 0
+    return cell, advance(reals(s, image.address), at), length * exists
 
 
 def read(job: Job, s: Pointer, span: int, first: int, count: int) -> None:
@@ -88,21 +89,28 @@ def _pool_four(job: Job, s: Pointer, lane: int, result: Pointer) -> None:
     store(result, 3 * width, sum3)
 
 
-def pool(job: Job, s: Pointer, span: int, unread: int, first: int, count: int) -> None:
-    """Computes and writes one span, and meanwhile asks for the next of both `x` and `y`."""
+def pool(job: Job, s: Pointer, span: int, unread: int, halo: int, first: int, count: int) -> None:
+    """Computes and writes one span, and meanwhile asks for the next of both `x` and `y`.
+
+    The last spans also ask for the `halo` spans of `x` that the next chunk starts with.
+    """
     spans, image, width = job.output_spans, job.y, lanes(s)
     result, step = advance(s, job.at.panel), image.x * spans.step
     lane, pixels, length = _span_at(job, s, spans, image, span, first)
     _, next_y, y_length = _span_at(job, s, spans, image, span + 1, first)
     _, next_x, x_length = _span_at(job, s, job.data_spans, job.x, unread, first)
+    early, x_step = span + halo - spans.count, job.x.x * job.data_spans.step
+    _, later_x, later_length = _span_at(job, s, job.data_spans, job.x, early, first + count)
+    later_length *= first + count < job.in_channels
     share, c = (4 * count + length - 1) // length, 0
     for start in range(0, length, width):
         size = min(width, length - start)
         for j in range(0, size, 4):
             _pool_four(job, s, lane + start + j, advance(result, j * width))
-            _fetch(next_x, job.x, job.x.x * job.data_spans.step, x_length, c, min(count, c + share))
-            _fetch(next_y, image, step, y_length, c, min(count, c + share))
-            c += share
+            low, c = c, min(count, c + share)
+            _fetch(next_x, job.x, x_step, x_length, low, c)
+            _fetch(later_x, job.x, x_step, later_length, low, c)
+            _fetch(next_y, image, step, y_length, low, c)
         if step == 1:
             transpose(advance(pixels, start), image.c, result, width, size, count, 0)
         for j in range(size * (step != 1)):
@@ -126,12 +134,13 @@ def sweep(job: Job, s: Pointer) -> None:
     for t in range(job.tap_count):
         reach = max(reach, integers(job.tap_table)[t * TAP_WORDS + DATA_OFFSET])
     for first in range(0, job.in_channels, job.chunk):
-        count, unread = min(job.chunk, job.in_channels - first), 0
+        count, unread, halo = min(job.chunk, job.in_channels - first), 0, 0
         for span in range(job.output_spans.count):
             lane, _, length = first_pixel(job.output_spans, job.y, span)
             end = _cell_of(job, s, lane) + length + reach
             while unread < inputs.count and first_pixel(inputs, job.x, unread)[0] < end:
                 call(stages.pack, (job, s, unread, first, count))
                 unread += 1
-            call(stages.apply, (job, s, span, unread, first, count))
+            halo = halo or unread
+            call(stages.apply, (job, s, span, unread, halo, first, count))
     call(stages.write_output_mask, (job, s))

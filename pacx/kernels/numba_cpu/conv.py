@@ -75,6 +75,25 @@ def convolve(job: Job, s: Pointer, tile: int, first: int, count: int) -> None:
         )
 
 
+def convolve_deep(job: Job, s: Pointer, tile: int, first: int, count: int) -> None:
+    """The same as `result[o] += sum(t) K[t] * sum(c) W[o, c, t] * x[c, t]`, which needs no panel.
+
+    It applies K to each output instead of each input. There must be one head.
+    """
+    taps, pitch, step = integers(job.tap_table), job.data_spans.pitch, job.weight_pitch
+    data = advance(s, job.at.data + integers(job.tile_table)[tile])
+    kernel = advance(s, job.at.kernel + tile * job.kernel_step)
+    result, out_pitch = advance(s, job.at.result + tile * lanes(s)), job.output_spans.pitch
+    first_tap, end = _reaching_taps(job, s, tile)
+    for t in range(first_tap, end):
+        weights = advance(reals(s, job.arranged), _weight_row(job, first, count, t))
+        x, k = (
+            advance(data, taps[t * TAP_WORDS + DATA_OFFSET]),
+            advance(kernel, t * job.kernel_pitch),
+        )
+        multiply_tile(result, out_pitch, weights, 1, step, x, pitch, job.group_out, count, k)
+
+
 @device
 def _use_panel(job: Job, s: Pointer, tile: int, first: int, count: int, t: int, z: Pointer) -> None:
     """Takes one tap's rows of `Z`: `grad_x += K * Z` and `grad_K += Z * x`. Leaves `K * x`."""

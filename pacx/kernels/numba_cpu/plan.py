@@ -61,7 +61,7 @@ class Plan:
         self.scratch_bytes = scratch.lay_out(self._job, self.blocking)
         self._lay_out_totals(scratch.weight_size * scratch.itemsize, totals)
 
-        chosen = stages.choose_stages(problem, self.operands, totals, scratch.is_wide)
+        chosen = stages.choose_stages(problem, self.operands, totals, scratch)
         for name, function in chosen.items():
             self._job["stages"][name] = stage(function, dtype).address
         self._job["stages"]["blocks"] = stage(block_loop.run, "int64").address

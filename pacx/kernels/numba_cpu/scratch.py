@@ -13,7 +13,7 @@ from pacx.kernels.numba_cpu.target import CACHE_LINE, register_lanes, tile_lanes
 from pacx.problem import Problem
 
 PANEL_BYTES = 16 << 10  # stays in the first-level cache beside the weights and sums
-CONV_CHUNK, POOL_CHUNK = 16, 16  # input channels packed at once
+CONV_CHUNK, DEEP_CHUNK, POOL_CHUNK = 16, 32, 16  # input channels packed at once
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -42,9 +42,13 @@ class Scratch:
         self.is_wide = wide.suits(problem, operands, self.lanes, self.phase_taps)
         if self.is_wide:
             self.chunk, self.results = self.lanes, 0
+        # Forward can apply K to a chunk's inputs or, if they are not many more, to its outputs.
+        few_outputs = self.group_out <= 2 * min(self.group_in, DEEP_CHUNK)
+        self.is_deep = self.is_conv and not self.backward and problem.heads == 1 and few_outputs
         if self.is_conv:
             # Nearly equal chunks, so that 33 channels leave no chunk of one.
-            self.chunk = -(-self.group_in // max(1, round(self.group_in / CONV_CHUNK)))
+            size = DEEP_CHUNK if self.is_deep else CONV_CHUNK
+            self.chunk = -(-self.group_in // max(1, round(self.group_in / size)))
             self.results = self.group_out
             panel_rows = PANEL_BYTES // (self.lanes * itemsize)
             self.panel_taps = max(1, min(self.phase_taps, panel_rows // self.chunk))

@@ -20,6 +20,7 @@ from pacx.kernels.numba_cpu import (
     wide,
 )
 from pacx.kernels.numba_cpu.job import SUMS, Record
+from pacx.kernels.numba_cpu.scratch import Scratch
 from pacx.problem import Problem
 
 Stage = Callable[..., None]
@@ -32,7 +33,7 @@ def wants_kernel_gradient(operands: Collection[str], totals: Collection[str]) ->
 
 
 def choose_stages(
-    problem: Problem, operands: Collection[str], totals: Collection[str], is_wide: bool
+    problem: Problem, operands: Collection[str], totals: Collection[str], scratch: Scratch
 ) -> dict[str, Stage]:
     operator, affinity = problem.options.operator, AFFINITIES.get(problem.options.affinity)
     backward = "grad_y" in operands
@@ -50,6 +51,8 @@ def choose_stages(
     if operator == "conv":
         stages["arrange"] = weights.arrange_transposed if backward else weights.arrange
         stages["apply"] = conv.convolve_backward if backward else conv.convolve
+        if scratch.is_deep:
+            stages["apply"] = conv.convolve_deep
         if "weight" in totals:
             stages["transpose_grad_y"] = conv.transpose_grad_y
             stages["gather_gradient"] = weights.gather_gradient
@@ -57,7 +60,7 @@ def choose_stages(
         stages["apply"] = pool.pool_backward if backward else pool.pool
         if "weight" in operands and not backward:
             stages["weigh"] = pool.weigh_kernel
-        if is_wide:
+        if scratch.is_wide:
             stages |= {"sweep": wide.sweep, "pack": wide.read, "apply": wide.pool}
 
     if affinity:

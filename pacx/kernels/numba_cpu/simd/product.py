@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
@@ -48,6 +49,11 @@ def _emit_block(
         return updated
 
     sums = emit.loop(builder, depth, [emit.constant(kind, 0)] * (height * registers), step)
+    if isinstance(add.type, ir.PointerType):
+        scales = [emit.load(builder, add, column) for column in columns]
+        for place, total, scale in zip(places, sums, scales * height, strict=True):
+            emit.store(builder, *place, emit.fma(builder, total, scale, emit.load(builder, *place)))
+        return
     with builder.if_else(add) as (adding, overwriting):
         with adding:
             for place, total in zip(places, sums, strict=True):
@@ -83,14 +89,15 @@ def _multiplier(registers: int) -> Any:
                 blocks = builder.sdiv(builder.sub(arguments[7], done[0]), emit.index(height))
                 done = emit.loop(builder, blocks, done, partial(block, height))
 
-        size = types.int64
-        return types.void(c, size, a, size, size, b, size, size, size, types.boolean), lower
+        size, mode = types.int64, add if isinstance(add, types.CPointer) else types.boolean
+        return types.void(c, size, a, size, size, b, size, size, size, mode), lower
 
     return multiply
 
 
 # c[r * c_pitch + j] (+)= sum(k < depth) a[r * a_pitch + k * a_step] * b[k * b_pitch + j]
-# for r < rows and the lanes j of a tile, of two registers, or of one.
+# for r < rows and the lanes j of a tile, of two registers, or of one. `add` says whether to
+# add to c; or it points to lanes that multiply the sums, which are then added.
 multiply_tile = _multiplier(TILE_REGISTERS)
 multiply_pair = _multiplier(2)
 multiply_single = _multiplier(1)

@@ -55,7 +55,15 @@ def backward(problem: Problem, inputs: Buffers, gradients: Buffers, context: Con
             buffer.to_numpy()[...] = shared.reshape(buffer.shape)
 
 
+def _require_room(problem: Problem) -> None:
+    """Raises at once, not midway, if the unfolded arrays that are held together cannot be had."""
+    planes = 3 * problem.batch * (problem.in_channels + problem.guide_channels + problem.heads)
+    size = 8 * planes * problem.geometry.taps * prod(problem.geometry.output)
+    np.empty(min(size, 2**62), np.uint8)
+
+
 def _operands(problem: Problem, inputs: Buffers) -> Operands:
+    _require_room(problem)
     operands = {name: buffer.to_numpy().astype(np.float64) for name, buffer in inputs.items()}
     for name, shape, values in problem.options.numbers:
         operands[name] = np.reshape(values, shape)

@@ -173,18 +173,20 @@ def test_a_call_with_junk_in_it_is_right_or_refused(call, data):
             raise
 
 
-def test_a_request_too_large_for_memory_is_refused_and_the_next_call_works():
+@pytest.mark.parametrize("options", ["padding=50_000", "padding=5000, backend='reference'"])
+def test_a_request_too_large_for_memory_is_refused_before_any_is_used(options):
     printed = run_python(
-        """
+        f"""
         import resource
         import numpy as np, pacx
         x = np.ones((1, 1, 8, 8), np.float32)
         resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
         try:
-            pacx.pool(x, x, 3, padding=50_000)
+            pacx.pool(x, x, 3, {options})
         except MemoryError:
-            print(pacx.pool(x, x, 3).max())
+            used = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
+            print(int(used) < 400_000, pacx.pool(x, x, 3).max())
         """,
         OPENBLAS_NUM_THREADS=1,
     )
-    assert printed == "9.0"
+    assert printed == "True 9.0"

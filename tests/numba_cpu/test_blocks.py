@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import pacx
 from pacx.adapters.numpy import ADAPTER
-from pacx.kernels.numba_cpu import blocking, jit, launch, plan, wide
+from pacx.kernels.numba_cpu import blocking, jit, launch, pages, plan, wide
 from pacx.kernels.numba_cpu.arena import KEPT_BYTES, Arena
 from pacx.testing import assert_matches_reference
 from tests import targets
@@ -148,6 +148,17 @@ def test_more_than_two_billion_elements():
     x[0, -1, ::step, ::step] = values = noise((8, 8))
     y = pacx.pool(x, guide, 3, padding=1, stride=step)
     np.testing.assert_array_equal(y[0, -1], values)
+
+
+@pytest.mark.parametrize("start", [4096, 4100])
+def test_huge_pages_are_asked_for_only_inside_a_large_result(monkeypatch, start):
+    asked = []
+    monkeypatch.setattr(pages, "_madvise", lambda: lambda *arguments: asked.append(arguments))
+    pages.prefer_huge(start, pages.FRESH_BYTES - 1)
+    pages.prefer_huge(start, pages.FRESH_BYTES)
+    ((address, size, _),) = asked
+    assert address % mmap.PAGESIZE == size % mmap.PAGESIZE == 0
+    assert start <= address < address + size <= start + pages.FRESH_BYTES
 
 
 def test_a_new_size_compiles_nothing():

@@ -118,19 +118,26 @@ def pool(job: Job, s: Pointer, span: int, unread: int, halo: int, first: int, co
             write_row(advance(result, j * width), to, image.c, count)
 
 
+@device
+def _clear_padding(job: Job, s: Pointer) -> None:
+    """Once for all chunks: packing writes only the cells of spans."""
+    spans, data, end = job.data_spans, advance(s, job.at.data), 0
+    for i in range(spans.count):
+        cell, _, length = first_pixel(spans, job.x, i)
+        clear(advance(data, end * lanes(s)), (cell - end) * lanes(s))
+        end = cell + length
+    clear(advance(data, end * lanes(s)), (spans.cells - end) * lanes(s))
+
+
 def sweep(job: Job, s: Pointer) -> None:
     """Packs each span of `x` only when an output needs it, so that it is still in the cache."""
-    stages, inputs, width = job.stages, job.data_spans, lanes(s)
+    stages, inputs = job.stages, job.data_spans
     call(stages.read, (job, s))
     for tile in range(job.tile_count):
         call(stages.make_kernel, (job, s, tile))
         call(stages.weigh, (job, s, tile))
-    end = reach = 0
-    for i in range(inputs.count):
-        cell, _, length = first_pixel(inputs, job.x, i)
-        clear(advance(s, job.at.data + end * width), (cell - end) * width)
-        end = cell + length
-    clear(advance(s, job.at.data + end * width), (inputs.cells - end) * width)
+    _clear_padding(job, s)
+    reach = 0
     for t in range(job.tap_count):
         reach = max(reach, integers(job.tap_table)[t * TAP_WORDS + DATA_OFFSET])
     for first in range(0, job.in_channels, job.chunk):

@@ -87,7 +87,10 @@ def peak_bytes(step: Step, device: str = "cpu") -> int | None:
 
 
 def machine_peaks(device: str, dtype: torch.dtype) -> tuple[float, float]:
-    """Operations a second in a large matrix product, and bytes a second in a large copy."""
+    """Operations a second in a large matrix product, and bytes a second in a large copy.
+
+    On a CPU a large convolution counts if it is faster: MKL runs at half speed on some.
+    """
     on_cpu = device == "cpu"
     side = 1536 if on_cpu else 8192
     dtype = torch.promote_types(dtype, torch.float32) if on_cpu else dtype
@@ -98,10 +101,17 @@ def machine_peaks(device: str, dtype: torch.dtype) -> tuple[float, float]:
         "product": lambda: torch.mm(matrix, matrix, out=product),
         "copy": lambda: target.copy_(source),
     }
+    work = {"product": 2 * side**3}
+    if on_cpu:
+        picture, filters = matrix.new_ones(1, 256, 58, 58), matrix.new_ones(256, 256, 3, 3)
+        picture = picture.contiguous(memory_format=torch.channels_last)
+        steps["convolution"] = lambda: torch.conv2d(picture, filters)
+        work["convolution"] = 2 * 56**2 * filters.numel()
     allowed = torch.backends.cuda.matmul.allow_tf32
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32
     try:
         timings = time_in_turns(steps, 5, device)
     finally:
         torch.backends.cuda.matmul.allow_tf32 = allowed
-    return 2 * side**3 / timings["product"]["median"], 2 * len(source) / timings["copy"]["median"]
+    flops = max(count / timings[name]["median"] for name, count in work.items())
+    return flops, 2 * len(source) / timings["copy"]["median"]

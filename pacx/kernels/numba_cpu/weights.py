@@ -18,6 +18,8 @@ from pacx.kernels.numba_cpu.simd.memory import (
     reals,
 )
 
+OUTPUTS_AT_ONCE = 16  # whose filters stay in the first-level cache while they are gathered
+
 
 @device
 def _chunk_at(job: Job, weight: Pointer, first: int) -> tuple[int, Pointer, int]:
@@ -31,11 +33,14 @@ def _chunk_at(job: Job, weight: Pointer, first: int) -> tuple[int, Pointer, int]
 def arrange(job: Job, weight: Pointer, first: int, last: int) -> None:
     while first < last:
         count, filters, at = _chunk_at(job, weight, first)
-        for c in range(count):
+        for o in range(0, job.group_out, OUTPUTS_AT_ONCE):
+            columns, outputs = advance(reals(weight, job.arranged), at + o), job.group_out - o
             for t in range(job.taps):
-                row = advance(reals(weight, job.arranged), at + (t * count + c) * job.weight_pitch)
-                taps = advance(filters, c * job.weight_in + integers(job.weight_order)[t])
-                read_row(row, taps, job.weight_out, job.group_out)
+                taps = advance(filters, o * job.weight_out + integers(job.weight_order)[t])
+                for c in range(count):
+                    row = advance(columns, (t * count + c) * job.weight_pitch)
+                    for i in range(min(OUTPUTS_AT_ONCE, outputs)):
+                        row[i] = taps[c * job.weight_in + i * job.weight_out]
         first += count
 
 

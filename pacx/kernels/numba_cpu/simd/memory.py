@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -95,29 +97,28 @@ def fill(typing: Any, to: Type, count: Type, number: Type) -> Any:
     return types.void(to, _INT, to.dtype), lower
 
 
-def _move_every_other(
-    builder: Builder, dense: Value, strided: Value, mask: Value, add: bool, gathers: bool
+def _move_strided(
+    builder: Builder, dense: Value, strided: Value, step: int, mask: Value, add: bool, gathers: bool
 ) -> None:
-    """One register from or to the even elements of two: a stride of two is the common one."""
+    """One register from or to every `step`-th element of `step` registers."""
     width = emit.register_type(dense.type.pointee).count
     bits = ir.VectorType(ir.IntType(1), width)
     wanted, none = mask or emit.constant(bits, 1), emit.constant(bits, 0)
-    spreads = {at: [(at + i) // 2 for i in range(width)] for at in (0, width)}
-    evens = {
-        at: emit.shuffle(
-            builder, wanted, none, [width if i % 2 else j for i, j in enumerate(lanes)]
+    packed = None if gathers else emit.load(builder, dense, emit.index(0), mask)
+    for at in range(0, step * width, width):
+        places = range(at, at + width)
+        used = emit.shuffle(
+            builder, wanted, none, [width if p % step else p // step for p in places]
         )
-        for at, lanes in spreads.items()
-    }
+        if gathers:
+            part = emit.load(builder, strided, emit.index(at), used)
+            lanes = [width + i * step - at if i * step in places else i for i in range(width)]
+            packed = emit.shuffle(builder, packed or part, part, lanes)
+        else:
+            spread = emit.shuffle(builder, packed, packed, [p // step for p in places])
+            _put(builder, strided, emit.index(at), spread, used, add)
     if gathers:
-        low, high = (emit.load(builder, strided, emit.index(at), evens[at]) for at in evens)
-        packed = emit.shuffle(builder, low, high, range(0, 2 * width, 2))
         _put(builder, dense, emit.index(0), packed, mask, add)
-        return
-    packed = emit.load(builder, dense, emit.index(0), mask)
-    for at, lanes in spreads.items():
-        spread = emit.shuffle(builder, packed, packed, lanes)
-        _put(builder, strided, emit.index(at), spread, evens[at], add)
 
 
 def _row_mover(add: bool, gathers: bool) -> Any:
@@ -131,9 +132,9 @@ def _row_mover(add: bool, gathers: bool) -> Any:
             def one_register(at: Value, mask: Value) -> None:
                 _put(builder, target, at, emit.load(builder, origin, at, mask), mask, add)
 
-            def every_other(at: Value, mask: Value) -> None:
-                here, there = builder.gep(dense, [at]), builder.gep(strided, [builder.add(at, at)])
-                _move_every_other(builder, here, there, mask, add, gathers)
+            def spaced(step: int, at: Value, mask: Value) -> None:
+                there = builder.gep(strided, [builder.mul(at, emit.index(step))])
+                _move_strided(builder, builder.gep(dense, [at]), there, step, mask, add, gathers)
 
             def one_element(i: Value, _: Sequence[Value]) -> Sequence[Value]:
                 cells = builder.gep(dense, [i]), builder.gep(strided, [builder.mul(i, stride)])
@@ -141,16 +142,19 @@ def _row_mover(add: bool, gathers: bool) -> Any:
                 builder.store(builder.fadd(builder.load(cell), value) if add else value, cell)
                 return ()
 
-            with builder.if_else(builder.icmp_signed("==", stride, emit.index(1))) as branches:
-                with branches[0]:
-                    _over_registers(builder, size, width, one_register)
-                with branches[1]:
-                    halved = builder.icmp_signed("==", stride, emit.index(2))
-                    with builder.if_else(halved) as (by_two, by_more):
-                        with by_two:
-                            _over_registers(builder, size, width, every_other)
-                        with by_more:
-                            emit.loop(builder, size, (), one_element)
+            # Two is the common stride, and three and four are those of colour pictures. Sparser
+            # masked stores are slower than single ones on many CPUs.
+            movers = {1: one_register} | {
+                n: partial(spaced, n) for n in (2, 3, 4)[: 1 + 2 * gathers]
+            }
+            with ExitStack() as otherwise:
+                for n, mover in movers.items():
+                    matches = builder.icmp_signed("==", stride, emit.index(n))
+                    then, other = otherwise.enter_context(builder.if_else(matches))
+                    with then:
+                        _over_registers(builder, size, width, mover)
+                    otherwise.enter_context(other)
+                emit.loop(builder, size, (), one_element)
 
         return types.void(row, pixels, _INT, _INT), lower
 

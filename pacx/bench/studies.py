@@ -47,12 +47,19 @@ def _on_threads(count: int, step: Step) -> Any:
 
 
 def two_threads(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
-    pacx = _checked(workload, setting).pacx
+    """The plain convolution runs in the same rounds, to show whether the cores were free."""
+    contest = _checked(workload, setting)
+    contenders = {"Speed": contest.pacx, "Plain's speed, for scale,": contest.rival("plain")}
     for mode in MODES:
-        one, two = (partial(_on_threads, count, getattr(pacx, mode)) for count in (1, 2))
-        yield Row(
-            "Speed on two threads", f"{workload.name} {mode}", _ratio(one, two, repeats), 1.6, True
-        )
+        steps = {
+            f"{name} {count}": partial(_on_threads, count, getattr(contender, mode))
+            for name, contender in contenders.items()
+            for count in (1, 2)
+        }
+        timings = time_in_turns(steps, repeats)
+        for name in contenders:
+            gain = timings[f"{name} 1"]["median"] / timings[f"{name} 2"]["median"]
+            yield Row(f"{name} on two threads", f"{workload.name} {mode}", gain, 1.6, True)
 
 
 def between_layers(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:

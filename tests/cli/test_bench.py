@@ -97,4 +97,4 @@ def test_a_rival_that_is_missing_or_too_large_is_shown_as_such(monkeypatch):
 def test_the_quick_studies_give_rows():
     assert tuple(studies.STUDIES) == STUDY_NAMES
     rows = studies.run_studies(STUDY_NAMES[:5], [small("refine")], rivals.Setting(), 2, print)
-    assert len({row["question"] for row in rows}) == 9
+    assert len({row["question"] for row in rows}) == 10

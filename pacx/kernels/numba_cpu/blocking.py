@@ -24,6 +24,7 @@ Table = NDArray[np.int64]
 
 CACHE_BYTES = 768 << 10  # the share of a core's second-level cache that a block should fit in
 SCRATCH_BYTES = 6 << 20  # a block is larger only if a single tile is
+LAST_BLOCK_WASTE = 0.25
 THREADED_CYCLES = 400_000  # less work than this is not worth waking a thread for
 
 
@@ -236,7 +237,9 @@ def choose_blocking(geometry: Geometry, guided: bool, all_taps: bool, load: Load
 
     blocks = float(load.batch)
     for axis, size in zip(axes, (nz, ny, nx), strict=True):
-        blocks = blocks * axis.residues * _ceil_div(axis.count, size)
+        # A short last block costs less than a whole one, but more than its share.
+        whole, exact = _ceil_div(axis.count, size), axis.count / size
+        blocks = blocks * axis.residues * (exact + LAST_BLOCK_WASTE * (whole - exact))
         cycles = cycles * len(axis.taps)
     # Half a block more stands for the threads that wait for the last one.
     total = cycles * (blocks + 0.5 * (cycles * blocks > THREADED_CYCLES))

@@ -43,7 +43,7 @@ def test_a_run_prints_tables_and_writes_json_and_a_chart(tmp_path, capsys):
 def test_a_stored_report_of_format_1_opens(capsys):
     assert main(["bench", "--show", str(DATA / "bench-format-1.json")]) == 0
     printed = capsys.readouterr().out
-    for text in ("| bilateral", "kornia", "1.17"):
+    for text in ("| bilateral", "kornia", "1.17", "Speed on two threads"):
         assert text in printed
 
 

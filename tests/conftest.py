@@ -13,7 +13,7 @@ settings.register_profile(
     max_examples=100,
     suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("long", settings.get_profile("quick"), max_examples=2000)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=5000)
 # On a GPU each example compiles kernels of its own, for some seconds.
 settings.register_profile("gpu", settings.get_profile("quick"), max_examples=12)
 settings.load_profile("quick")

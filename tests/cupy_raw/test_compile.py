@@ -96,8 +96,7 @@ def test_products_run_on_tensor_cores_where_they_exist(
 @pytest.mark.parametrize("architecture", ARCHITECTURES if ALL else [90])
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_workloads_kernels_keep_everything_in_registers(name, architecture):
-    short = ["bfloat16"] if WORKLOADS[name].operator == "pool" else ["bfloat16", "tf32"]
-    for precision in PRECISIONS if ALL else short:
+    for precision in PRECISIONS if ALL else ("bfloat16", "tf32"):
         for planned in plan_workload(WORKLOADS[name], precision, architecture):
             for launch in planned.plan.launches:
                 compiled = check(launch, architecture)

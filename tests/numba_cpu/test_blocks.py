@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import pacx
 from pacx.adapters.numpy import ADAPTER
-from pacx.kernels.numba_cpu import blocking, jit, launch, pages, plan, wide
+from pacx.kernels.numba_cpu import bilateral, blocking, jit, launch, pages, plan, wide
 from pacx.kernels.numba_cpu.arena import KEPT_BYTES, Arena
 from pacx.testing import assert_matches_reference
 from tests import targets
@@ -18,27 +18,30 @@ from tests.helpers import noise
 from tests.strategies import LAYOUTS, calls
 
 
-def forget_plans():
-    plan.plan_for.cache_clear()
-    blocking.choose_blocking.cache_clear()
+@pytest.fixture
+def retune(monkeypatch):
+    """`monkeypatch.setattr`, for what plans are made from: none is kept from before or after."""
+
+    def forget_plans():
+        plan.plan_for.cache_clear()
+        blocking.choose_blocking.cache_clear()
+
+    forget_plans()
+    yield monkeypatch.setattr
+    forget_plans()
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(blocking, "SCRATCH_BYTES", 1000)
-    monkeypatch.setattr(plan, "THREADED_CYCLES", 0)
-    forget_plans()
-    yield
-    forget_plans()
+def small_blocks(retune):
+    retune(blocking, "SCRATCH_BYTES", 1000)
+    retune(plan, "THREADED_CYCLES", 0)
 
 
 @pytest.fixture
-def any_pooling_is_wide(monkeypatch):
-    monkeypatch.setattr(wide, "FEWEST_TAPS", 0)
-    monkeypatch.setattr(wide, "LEAST_FILL", 0)
-    forget_plans()
-    yield
-    forget_plans()
+def any_pooling_is_wide(retune):
+    retune(wide, "FEWEST_TAPS", 0)
+    retune(wide, "LEAST_FILL", 0)
+    retune(bilateral, "suits", lambda *_: False)  # or it would take the calls of few channels
 
 
 def guarded(shape, dtype, at_end):

@@ -136,7 +136,7 @@ class _PlainForward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Tensor) -> Tensors:
-        ctx.form = _Form(call.options, tuple(call.arrays), call.backend, ())
+        ctx.form = _Form.of(call)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
         return launches.forward(call)

@@ -36,7 +36,6 @@ class _Slot(NamedTuple):
 
 class _Launch(NamedTuple):
     prepared: Prepared
-    step: str
     inputs: list[_Slot]
     outputs: list[_Slot]
     shortcut: Shortcut | None
@@ -71,7 +70,7 @@ def repeat(form: Form, tensors: Collection[Tensor]) -> list[Tensor] | None:
     launch = _remembered.get(_key(form, tensors))
     if launch is None:
         return None
-    prepared, step, inputs, outputs, shortcut = launch
+    prepared, inputs, outputs, shortcut = launch
     results = []
     for _, shape, strides, dtype, device in outputs:
         results.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
@@ -80,7 +79,8 @@ def repeat(form: Form, tensors: Collection[Tensor]) -> list[Tensor] | None:
     else:
         buffers = _buffers(inputs, tensors), _buffers(outputs, results)
         context = TENSORS.context(prepared.device)
-        getattr(prepared.backend, step)(prepared.problem, *buffers, context)
+        step = prepared.backend.backward if form[-1] else prepared.backend.forward
+        step(prepared.problem, *buffers, context)
     return results
 
 
@@ -110,8 +110,7 @@ def _remember(
         shortcut = find(problem, *map(_buffers, slots, (inputs.values(), outputs.values())))
     if len(_remembered) >= _MAX_REMEMBERED:
         _remembered.clear()
-    step = "backward" if "grad_y" in inputs else "forward"
-    _remembered[_key(form, inputs.values())] = _Launch(prepared, step, *slots, shortcut)
+    _remembered[_key(form, inputs.values())] = _Launch(prepared, *slots, shortcut)
 
 
 def _slots(tensors: Mapping[str, Tensor]) -> list[_Slot]:

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Mapping
 
 from pacx.adapters.base import Adapter
-from pacx.checks.values import type_name
-from pacx.problem import Array
+from pacx.spec.checks.values import type_name
+from pacx.spec.problem import Array
 
 # A framework's module, its array class, and the module that holds its ADAPTER.
 _FRAMEWORKS = (

@@ -9,10 +9,10 @@ from typing import Any, Literal
 from numpy.typing import NDArray
 
 from pacx.adapters.prepare import Description, Prepared, prepare
-from pacx.checks.arrays import check_dtypes, check_gradient
-from pacx.geometry import Shape
 from pacx.kernels.contract import Buffer, Context, Device
-from pacx.problem import Array, Call
+from pacx.spec.checks.arrays import check_dtypes, check_gradient
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Array, Call
 
 Layout = Literal["any", "contiguous", "channels_last"]
 

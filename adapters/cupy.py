@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from pacx.adapters import device_arrays
 from pacx.adapters.base import EagerAdapter, Layout
 from pacx.adapters.prepare import Description
-from pacx.geometry import Shape
 from pacx.kernels.contract import Buffer, Context, Device
-from pacx.problem import Array
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Array
 
 
 class CupyAdapter(EagerAdapter):

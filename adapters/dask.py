@@ -16,8 +16,8 @@ import dask.array as da
 from dask.array.utils import meta_from_array
 from dask.task_spec import Alias, DataNode, Task
 
-from pacx.geometry import Shape
-from pacx.problem import Array
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Array
 
 Spans = Sequence[Sequence[slice]]  # for each spatial axis, one span per chunk
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pacx.kernels.contract import Buffer
-from pacx.problem import Array
+from pacx.spec.problem import Array
 
 
 def check_readable(name: str, array: Array, address: int) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import struct
 
-from pacx.geometry import Shape
 from pacx.kernels.contract import Buffer
+from pacx.spec.geometry import Shape
 
 # DLTensor: data, device type and id, ndim, dtype code, bits and lanes, shape, strides, offset.
 _TENSOR = struct.Struct("PiiiBBHPPQ")

@@ -18,9 +18,9 @@ from pacx.adapters import dlpack
 from pacx.adapters.base import Adapter
 from pacx.adapters.numpy import ADAPTER as NUMPY
 from pacx.adapters.prepare import Description, Prepared, prepare
-from pacx.geometry import Shape
 from pacx.kernels.contract import CPU, Buffer, Context, Device
-from pacx.problem import Array, Call, Problem
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Array, Call, Problem
 
 _DLPACK_CUDA = 2
 

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from pacx.adapters import device_arrays
 from pacx.adapters.base import EagerAdapter, Layout
 from pacx.adapters.prepare import Description
-from pacx.geometry import Shape
 from pacx.kernels.contract import Buffer, Context, Device
 from pacx.kernels.numba_cuda import launch, plan, views
-from pacx.problem import Array, Call
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Array, Call
 
 
 def _address(array: Array) -> int:

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from pacx.adapters.base import EagerAdapter, Layout
 from pacx.adapters.prepare import Description
-from pacx.geometry import Shape
 from pacx.kernels.contract import CPU, Buffer, Context, Device
-from pacx.problem import Array
 from pacx.settings import num_threads
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Array
 
 
 @cache

@@ -7,10 +7,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from pacx import kernels
-from pacx.checks.arrays import check_dtypes, check_shapes
-from pacx.geometry import Shape
 from pacx.kernels.contract import IMAGES, Backend, Device
-from pacx.problem import Options, Problem
+from pacx.spec.checks.arrays import check_dtypes, check_shapes
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Options, Problem
 
 Description = tuple[Shape, str, Device]
 

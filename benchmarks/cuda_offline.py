@@ -11,13 +11,13 @@ import numpy as np
 from cuda.bindings import nvrtc
 
 from pacx import api
-from pacx.checks.arrays import check_shapes
-from pacx.geometry import Shape
 from pacx.kernels.contract import Buffer
 from pacx.kernels.cupy_raw import operators, source
 from pacx.kernels.cupy_raw.arguments import contiguous_strides
 from pacx.kernels.cupy_raw.plan import Kernel, Plan, Target
-from pacx.problem import Problem
+from pacx.spec.checks.arrays import check_shapes
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Problem
 
 ARCHITECTURES = (75, 80, 89, 90, 100, 120)
 CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")  # CuPy adds these

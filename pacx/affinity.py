@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from pacx.checks.values import check_flag, check_parameter
+from pacx.spec.checks.values import check_flag, check_parameter
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,9 +10,9 @@ from typing import Any, Literal
 from pacx.adapters import common_adapter
 from pacx.adapters.base import Adapter
 from pacx.affinity import Gaussian, InversePower
-from pacx.checks.arguments import check_arguments, check_wrt
-from pacx.problem import Array, Call, Operator
 from pacx.settings import chosen_backend, traced_backend
+from pacx.spec.checks.arguments import check_arguments, check_wrt
+from pacx.spec.problem import Array, Call, Operator
 
 Affinity = Gaussian | InversePower
 Sizes = int | Sequence[int]

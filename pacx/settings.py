@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from pacx import kernels
-from pacx.checks import limits
-from pacx.checks.values import check_integer
+from pacx.spec.checks import limits
+from pacx.spec.checks.values import check_integer
 
 
 class _Mirror(threading.local):

@@ -12,9 +12,9 @@ from pacx import api
 from pacx.adapters import common_adapter
 from pacx.adapters.base import EagerAdapter
 from pacx.adapters.numpy import ADAPTER as NUMPY
-from pacx.checks.arguments import check_wrt
-from pacx.problem import Call
 from pacx.settings import chosen_backend
+from pacx.spec.checks.arguments import check_wrt
+from pacx.spec.problem import Call
 
 __all__ = ["assert_matches_reference"]
 

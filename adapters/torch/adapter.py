@@ -10,9 +10,9 @@ from torch import Tensor
 from pacx.adapters.prepare import Description
 from pacx.adapters.torch import autograd
 from pacx.adapters.torch.tensors import Tensors, dtype_name
-from pacx.checks.values import type_name
 from pacx.kernels.contract import Device
-from pacx.problem import FLOAT_DTYPES, Array, Call
+from pacx.spec.checks.values import type_name
+from pacx.spec.problem import FLOAT_DTYPES, Array, Call
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from pacx.adapters.torch import batching, launches, ops
 from pacx.adapters.torch.composed import apply_composed
 from pacx.adapters.torch.tangents import tangent
-from pacx.problem import Call, Options
+from pacx.spec.problem import Call, Options
 
 Tensors = tuple[Tensor, ...]
 Gradients = tuple[Tensor | None, ...]

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from pacx.adapters.torch.ops import problem_of
-from pacx.checks.arrays import check_gradient
 from pacx.kernels.contract import IMAGES
-from pacx.problem import Call, Problem
+from pacx.spec.checks.arrays import check_gradient
+from pacx.spec.problem import Call, Problem
 
 Dims = Mapping[str, int | None]
 Operands = dict[str, Tensor]

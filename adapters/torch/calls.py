@@ -10,9 +10,9 @@ from torch import Tensor
 
 from pacx.adapters.torch.adapter import ADAPTER, check_tensor
 from pacx.adapters.torch.kernel_types import parse_kernel_type
-from pacx.checks.arguments import check_options
-from pacx.problem import AffinityKind, Call, Numbers, Operator, Options
 from pacx.settings import chosen_backend, traced_backend
+from pacx.spec.checks.arguments import check_options
+from pacx.spec.problem import AffinityKind, Call, Numbers, Operator, Options
 
 _UNIT_SIGMA = (Numbers("sigma", (), (1.0,)),)
 

@@ -16,8 +16,8 @@ from pacx.adapters.torch.adapter import check_dtype, check_tensor
 from pacx.adapters.torch.features import at_least_float32
 from pacx.adapters.torch.layers import Device, PacConv2d
 from pacx.adapters.torch.tensors import TENSORS, memory_format
-from pacx.checks import limits
-from pacx.checks.values import check_choice, check_flag, check_integer, check_number, type_name
+from pacx.spec.checks import limits
+from pacx.spec.checks.values import check_choice, check_flag, check_integer, check_number, type_name
 
 PerKernel = Tensor | Sequence[Tensor | None] | None
 KernelOptions = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None

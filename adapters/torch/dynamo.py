@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pacx.adapters.torch import autograd
-from pacx.problem import Call, Numbers, Options
+from pacx.spec.problem import Call, Numbers, Options
 
 
 def forward(call: Call) -> tuple[Tensor, ...]:

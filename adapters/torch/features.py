@@ -11,8 +11,8 @@ from torch import Tensor
 
 from pacx.adapters.torch.calls import is_unbatched
 from pacx.adapters.torch.layers import Device
-from pacx.checks import limits
-from pacx.checks.values import check_integer, check_number, type_name
+from pacx.spec.checks import limits
+from pacx.spec.checks.values import check_integer, check_number, type_name
 
 Scales = float | Tensor | Sequence[float | Tensor] | None
 

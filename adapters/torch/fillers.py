@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pacx.adapters.torch.kernel_types import outer
-from pacx.checks.values import check_choice
+from pacx.spec.checks.values import check_choice
 
 if TYPE_CHECKING:
     from pacx.adapters.torch.layers import PacConvNd

@@ -11,9 +11,9 @@ from pacx.adapters.torch.adapter import check_tensor
 from pacx.adapters.torch.kernel_types import parse_kernel_type, parse_smooth_kernel_type
 from pacx.adapters.torch.layers import Padding, Sizes
 from pacx.adapters.torch.unfold import unfold
-from pacx.checks.arrays import check_geometry
-from pacx.checks.values import check_flag, check_parameter
-from pacx.problem import Operator
+from pacx.spec.checks.arrays import check_geometry
+from pacx.spec.checks.values import check_flag, check_parameter
+from pacx.spec.problem import Operator
 
 
 def packernel2d(

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pacx.checks import limits
-from pacx.checks.values import check_parameter, type_name
+from pacx.spec.checks import limits
+from pacx.spec.checks.values import check_parameter, type_name
 
 _SUFFIXES = ((), ("asym",), ("fixed",), ("asym", "fixed"))
 

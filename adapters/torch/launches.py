@@ -14,9 +14,9 @@ from torch import Tensor
 
 from pacx.adapters.prepare import Prepared
 from pacx.adapters.torch.tensors import TENSORS, dtype_name
-from pacx.geometry import Shape
 from pacx.kernels.contract import Buffer, Shortcut
-from pacx.problem import Call, Options
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Call, Options
 
 _MAX_REMEMBERED = 512
 

@@ -11,11 +11,11 @@ from pacx import kernels
 from pacx.adapters.torch import calls, fillers
 from pacx.adapters.torch.adapter import check_dtype, check_tensor
 from pacx.adapters.torch.kernel_types import parse_kernel_type, parse_smooth_kernel_type
-from pacx.checks import limits
-from pacx.checks.arrays import check_geometry, for_each_axis
-from pacx.checks.values import check_flag, check_integer
-from pacx.geometry import Shape
-from pacx.problem import Operator, Options
+from pacx.spec.checks import limits
+from pacx.spec.checks.arrays import check_geometry, for_each_axis
+from pacx.spec.checks.values import check_flag, check_integer
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Operator, Options
 
 Sizes = int | tuple[int, ...] | list[int]
 Padding = Sizes | Literal["same"]

@@ -20,8 +20,8 @@ from torch.overrides import has_torch_function
 from pacx.adapters.prepare import result_dtype
 from pacx.adapters.torch import launches
 from pacx.adapters.torch.tensors import TENSORS, check_dense, dtype_name, memory_format
-from pacx.checks.arrays import check_dtypes, check_gradient, check_shapes
-from pacx.problem import PARAMETERS, Call, Numbers, Options, Problem
+from pacx.spec.checks.arrays import check_dtypes, check_gradient, check_shapes
+from pacx.spec.problem import PARAMETERS, Call, Numbers, Options, Problem
 
 OPERANDS = ("x", "guide", "kernel", "mask", "weight", "bias", *PARAMETERS)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)

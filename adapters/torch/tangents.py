@@ -14,8 +14,8 @@ from torch import Tensor
 
 from pacx.adapters.torch.ops import problem_of
 from pacx.adapters.torch.unfold import unfold
-from pacx.geometry import Geometry
-from pacx.problem import PARAMETERS, Call, Problem
+from pacx.spec.geometry import Geometry
+from pacx.spec.problem import PARAMETERS, Call, Problem
 
 Operands = dict[str, Tensor]
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from pacx.adapters import dlpack
 from pacx.adapters.base import EagerAdapter, Layout
 from pacx.adapters.prepare import Description
-from pacx.geometry import Shape
 from pacx.kernels.contract import CPU, Buffer, Context, Device
-from pacx.problem import FLOAT_DTYPES, Array
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import FLOAT_DTYPES, Array
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _HAS_OPENMP = torch.backends.openmp.is_available()  # type: ignore[no-untyped-call]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from pacx.geometry import Geometry
+from pacx.spec.geometry import Geometry
 
 
 def unfold(image: Tensor, geometry: Geometry) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import Literal, NamedTuple
 
-from pacx.geometry import Shape
+from pacx.spec.geometry import Shape
 
 MODES = ("forward", "train")
 RIVALS = ("plain", "unfold", "compiled", "opencv", "kornia")

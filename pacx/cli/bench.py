@@ -10,9 +10,9 @@ from pathlib import Path
 
 from pacx.bench import report
 from pacx.bench.workloads import RIVALS, STUDY_NAMES, WORKLOADS
-from pacx.checks import limits
-from pacx.checks.values import check_integer
-from pacx.problem import FLOAT_DTYPES
+from pacx.spec.checks import limits
+from pacx.spec.checks.values import check_integer
+from pacx.spec.problem import FLOAT_DTYPES
 
 HELP = "Time pacx beside a plain convolution and other ways of computing PAC."
 

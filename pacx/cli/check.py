@@ -18,7 +18,7 @@ from pacx import kernels
 from pacx.adapters.base import Adapter
 from pacx.kernels import availability, driver
 from pacx.kernels.contract import CPU, Device
-from pacx.problem import FLOAT_DTYPES
+from pacx.spec.problem import FLOAT_DTYPES
 from pacx.testing import assert_matches_reference
 
 HELP = "compare this machine's backends with the reference, forward and backward"

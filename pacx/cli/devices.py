@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from pacx import kernels
-from pacx.problem import Array
+from pacx.spec.problem import Array
 
 
 def to_backend(values: NDArray[Any] | None, backend: str) -> Array:

@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pacx import files, kernels
-from pacx.checks.image import check_channel_axis, check_ndim
 from pacx.cli import panels
 from pacx.cli.devices import to_backend, to_host
 from pacx.cli.progress import progress
 from pacx.files import Picture, jpeg
 from pacx.image.job import Job
 from pacx.settings import chosen_backend
+from pacx.spec.checks.image import check_channel_axis, check_ndim
 
 FORMATS = "Files: PNG, JPEG, TIFF, PFM, .npy and .flo. Values keep their type and scale."
 

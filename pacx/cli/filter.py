@@ -6,11 +6,11 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from pacx.checks.image import MODES
 from pacx.cli import file_command
 from pacx.cli.file_command import size
 from pacx.image import bilateral_filter
 from pacx.image.bilateral import plan_filter
+from pacx.spec.checks.image import MODES
 
 HELP = "Smooth a picture or a volume, keeping its edges or those of a guide, and fill small holes."
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pacx.image.bilateral import plan_filter
 from pacx.image.labels import plan_refinement
 from pacx.image.upsampling import plan_upsampling
-from pacx.problem import Array
+from pacx.spec.problem import Array
 
 
 def bilateral_filter(

@@ -10,14 +10,14 @@ import numpy as np
 
 from pacx import api
 from pacx.affinity import Gaussian
-from pacx.checks import image as checks
-from pacx.geometry import Shape
 from pacx.image import holes
 from pacx.image.job import Job, Operation, Region, with_holes
 from pacx.image.operands import Operands, arrange
 from pacx.image.toolkit import Toolkit, dtype_of, is_float
-from pacx.problem import Array
 from pacx.settings import chosen_backend
+from pacx.spec.checks import image as checks
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Array
 
 _RADIUS_IN_SIGMAS = 2
 

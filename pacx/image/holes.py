@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pacx import api
 from pacx.affinity import Gaussian
-from pacx.geometry import Shape
 from pacx.image.toolkit import Toolkit, is_float
-from pacx.problem import Array
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Array
 
 # How far a separate guide's gaps are mended. Deeper inside a gap the guide is flat.
 MENDING_RADIUS = 2

@@ -11,11 +11,11 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from pacx.geometry import Shape
 from pacx.image.operands import Operands, restore
 from pacx.image.spread import sample, spread
 from pacx.image.toolkit import Toolkit, dtype_of, is_lazy, on_device_of, toolkit_of
-from pacx.problem import FLOAT_DTYPES, Array
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import FLOAT_DTYPES, Array
 
 Region = tuple[slice, ...]  # one span of the result per spatial axis
 

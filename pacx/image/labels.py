@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 
 from pacx import api
 from pacx.affinity import Gaussian
-from pacx.checks import image as checks
-from pacx.checks import limits
-from pacx.checks.values import check_integer
-from pacx.geometry import Shape
 from pacx.image import holes
 from pacx.image.job import Job, Operation, Region
 from pacx.image.operands import Operands, arrange
 from pacx.image.toolkit import Toolkit, dtype_of, is_float
-from pacx.problem import Array
 from pacx.settings import chosen_backend
+from pacx.spec.checks import image as checks
+from pacx.spec.checks import limits
+from pacx.spec.checks.values import check_integer
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Array
 
 _SIGMA_SPATIAL = 8.0
 _WIDE_WEIGHT = 6.0

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from pacx.adapters import common_adapter
-from pacx.checks import image as checks
-from pacx.checks.arrays import check_dtypes
-from pacx.geometry import Shape
 from pacx.image.toolkit import dtype_of, is_lazy, toolkit_of
-from pacx.problem import Array
+from pacx.spec.checks import image as checks
+from pacx.spec.checks.arrays import check_dtypes
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Array
 
 
 class Operands(NamedTuple):

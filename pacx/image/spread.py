@@ -8,7 +8,7 @@ import numpy as np
 
 from pacx.image.holes import valid_pixels
 from pacx.image.toolkit import Toolkit, dtype_of, toolkit_of
-from pacx.problem import Array
+from pacx.spec.problem import Array
 
 _MOST_SAMPLES = 2**15
 _TRIM_ONE_IN = 50

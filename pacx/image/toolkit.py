@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pacx.checks.values import type_name
-from pacx.problem import FLOAT_DTYPES, Array
+from pacx.spec.checks.values import type_name
+from pacx.spec.problem import FLOAT_DTYPES, Array
 
 _FRAMEWORKS = (
     ("numpy", "ndarray", "numpy"),

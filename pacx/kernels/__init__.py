@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple, cast
 
-from pacx.checks.values import type_name
 from pacx.kernels import availability
 from pacx.kernels.contract import Backend, Device, DeviceKind
+from pacx.spec.checks.values import type_name
 
 
 class Status(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pacx.geometry import Shape
-from pacx.problem import Problem
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Problem
 
 DeviceKind = Literal["cpu", "cuda"]
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pacx.geometry import Geometry
 from pacx.kernels.contract import Buffers, Context
-from pacx.problem import Problem
+from pacx.spec.geometry import Geometry
+from pacx.spec.problem import Problem
 
 READS_HALF = False
 READS_STRIDES = True

@@ -9,8 +9,8 @@ import pacx
 from benchmarks.cuda_offline import plan_call, shaped
 from benchmarks.cuda_workloads import plan_workload
 from pacx.bench.workloads import WORKLOADS
-from pacx.checks import limits
 from pacx.kernels.cupy_raw.plan import ITEM_BYTES, Address
+from pacx.spec.checks import limits
 
 FUNCTIONS = [pacx.conv, pacx.conv_transpose, pacx.pool, pacx.pool_transpose, pacx.adapting_kernel]
 

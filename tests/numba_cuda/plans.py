@@ -6,9 +6,9 @@ from math import prod
 import pacx
 from pacx import api
 from pacx.adapters.dlpack import contiguous_strides
-from pacx.checks.arrays import check_shapes
 from pacx.kernels.contract import Buffer
 from pacx.kernels.numba_cuda import apply, basic, guide, plan
+from pacx.spec.checks.arrays import check_shapes
 
 KERNELS = {
     function

@@ -8,7 +8,7 @@ from __future__ import annotations
 from pacx.kernels.contract import Buffers, Context
 from pacx.kernels.cupy_raw import launcher, operators
 from pacx.kernels.cupy_raw.plan import Target
-from pacx.problem import Problem
+from pacx.spec.problem import Problem
 
 READS_HALF = True
 READS_STRIDES = True

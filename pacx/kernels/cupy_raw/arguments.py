@@ -5,8 +5,8 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
-from pacx.geometry import Shape
 from pacx.kernels.cupy_raw.plan import ITEM_BYTES, Address, Argument, Triple, ceil_div
+from pacx.spec.geometry import Shape
 
 NULL: Argument = (0,)
 

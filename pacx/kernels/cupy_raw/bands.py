@@ -6,9 +6,9 @@ from itertools import product
 from math import gcd, prod
 from typing import NamedTuple
 
-from pacx.geometry import Axis, Geometry
 from pacx.kernels.cupy_raw.arguments import Box
 from pacx.kernels.cupy_raw.plan import Argument, Constants, Triple, ceil_div
+from pacx.spec.geometry import Axis, Geometry
 
 
 def tap_step(axis: Axis) -> int:

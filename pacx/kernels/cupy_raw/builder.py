@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from pacx.geometry import Shape
 from pacx.kernels.cupy_raw.arguments import (
     ABSENT,
     Layout,
@@ -23,7 +22,8 @@ from pacx.kernels.cupy_raw.plan import (
     Target,
     ceil_div,
 )
-from pacx.problem import Problem
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Problem
 
 MAX_GRID_X = 2**31 - 1
 # Half the range of an int: kernels step past the end of an array before they compare.

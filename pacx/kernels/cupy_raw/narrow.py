@@ -7,7 +7,7 @@ from pacx.kernels.cupy_raw.arguments import View
 from pacx.kernels.cupy_raw.bands import Map, whole
 from pacx.kernels.cupy_raw.builder import Builder
 from pacx.kernels.cupy_raw.guide import GuideStage
-from pacx.problem import PARAMETERS
+from pacx.spec.problem import PARAMETERS
 
 MAX_CHANNELS = 4  # of x and of the guide, in one head
 SUMMARIES = 3

@@ -14,7 +14,7 @@ from pacx.kernels.cupy_raw.dense import Dense
 from pacx.kernels.cupy_raw.guide import GuideStage
 from pacx.kernels.cupy_raw.plan import Plan, Target
 from pacx.kernels.cupy_raw.pooling import Pooling
-from pacx.problem import PARAMETERS, Problem
+from pacx.spec.problem import PARAMETERS, Problem
 
 
 def with_gradients(inputs: Buffers, gradients: Buffers) -> Buffers:

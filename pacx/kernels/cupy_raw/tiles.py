@@ -9,9 +9,9 @@ from __future__ import annotations
 from math import gcd, prod
 from typing import NamedTuple
 
-from pacx.geometry import Axis
 from pacx.kernels.cupy_raw.bands import Cover, Map, phase_taps, tap_hop
 from pacx.kernels.cupy_raw.plan import ITEM_BYTES, THREADS, Constants, Triple, ceil_div
+from pacx.spec.geometry import Axis
 
 THREAD_GRIDS = {1: (1, 1, 128), 2: (1, 4, 32), 3: (2, 2, 32)}  # by rank; a warp lies along x
 TAP_BYTES = 512  # of a thread's registers, for its taps

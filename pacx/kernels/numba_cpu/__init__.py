@@ -13,7 +13,7 @@ from pacx.kernels.contract import Buffer, Buffers, Context, Shortcut
 from pacx.kernels.numba_cpu import launch, pages
 from pacx.kernels.numba_cpu.job import SUMS
 from pacx.kernels.numba_cpu.small import SmallCall
-from pacx.problem import PARAMETERS, Problem
+from pacx.spec.problem import PARAMETERS, Problem
 
 READS_HALF = False
 READS_STRIDES = True

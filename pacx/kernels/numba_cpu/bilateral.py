@@ -13,7 +13,7 @@ from pacx.kernels.numba_cpu.jit import device
 from pacx.kernels.numba_cpu.job import DATA_OFFSET, TAP_WORDS, Job
 from pacx.kernels.numba_cpu.simd.memory import Pointer, advance, integers
 from pacx.kernels.numba_cpu.simd.tiles import Tile, exp2, fma, lanes, load, splat, store, where
-from pacx.problem import Problem
+from pacx.spec.problem import Problem
 
 
 def suits(problem: Problem, operands: Collection[str]) -> bool:

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pacx.geometry import Axis, Geometry
 from pacx.kernels.numba_cpu.job import ABSENT
+from pacx.spec.geometry import Axis, Geometry
 
 Table = NDArray[np.int64]
 

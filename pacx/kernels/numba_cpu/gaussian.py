@@ -12,7 +12,7 @@ from pacx.kernels.numba_cpu.job import DATA_OFFSET, TAP_INDEX, TAP_WORDS, Job, V
 from pacx.kernels.numba_cpu.scalars import add_to_sum
 from pacx.kernels.numba_cpu.simd.memory import Pointer, advance, integers
 from pacx.kernels.numba_cpu.simd.tiles import exp2, lane_sum, largest, load, splat, store, where
-from pacx.problem import Problem
+from pacx.spec.problem import Problem
 
 LN2 = log(2)
 _UNIT = sqrt(0.5 / LN2)  # exp(-x^2 / 2) = 2^-((_UNIT * x)^2)

@@ -24,7 +24,7 @@ from pacx.kernels.numba_cpu.simd.tiles import (
     store,
     where,
 )
-from pacx.problem import Problem
+from pacx.spec.problem import Problem
 
 LN2 = log(2)
 

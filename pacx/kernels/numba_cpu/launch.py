@@ -15,7 +15,7 @@ from pacx.kernels.numba_cpu.blocking import Table
 from pacx.kernels.numba_cpu.job import Values
 from pacx.kernels.numba_cpu.plan import WAVE_WORDS, Plan, plan_for
 from pacx.kernels.numba_cpu.threads import Team
-from pacx.problem import Problem
+from pacx.spec.problem import Problem
 
 PAUSE_CYCLES = 50_000_000  # Python gets to see a Ctrl-C about this often
 SHARE_BYTES = 1 << 20  # less memory than this is not worth sharing among threads

@@ -9,7 +9,6 @@ from math import prod
 
 import numpy as np
 
-from pacx.geometry import Shape
 from pacx.kernels.numba_cpu import blocks as block_loop
 from pacx.kernels.numba_cpu import job as fields
 from pacx.kernels.numba_cpu import stages
@@ -19,7 +18,8 @@ from pacx.kernels.numba_cpu.jit import stage
 from pacx.kernels.numba_cpu.job import Values, assign
 from pacx.kernels.numba_cpu.scratch import Scratch, round_up
 from pacx.kernels.numba_cpu.target import CACHE_LINE
-from pacx.problem import PARAMETERS, Problem
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import PARAMETERS, Problem
 
 MAX_SLOTS, SLOT_BYTES = 64, 8 << 20
 WAVE_WORDS = np.array([fields.word(a, name) for a in fields.AXES for name in ("first", "count")])

@@ -10,7 +10,7 @@ from pacx.kernels.numba_cpu import wide
 from pacx.kernels.numba_cpu.blocking import Blocking, Load
 from pacx.kernels.numba_cpu.job import Record, assign
 from pacx.kernels.numba_cpu.target import CACHE_LINE, register_lanes, tile_lanes
-from pacx.problem import Problem
+from pacx.spec.problem import Problem
 
 PANEL_BYTES = 16 << 10  # stays in the first-level cache beside the weights and sums
 CONV_CHUNK, DEEP_CHUNK, POOL_CHUNK = 16, 32, 16  # input channels packed at once

@@ -21,7 +21,7 @@ from pacx.kernels.numba_cpu import (
 )
 from pacx.kernels.numba_cpu.job import SUMS, Record
 from pacx.kernels.numba_cpu.scratch import Scratch
-from pacx.problem import Problem
+from pacx.spec.problem import Problem
 
 Stage = Callable[..., None]
 

@@ -16,8 +16,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from pacx.checks.limits import MAX_THREADS
 from pacx.kernels.contract import Context
+from pacx.spec.checks.limits import MAX_THREADS
 
 Task = TypeVar("Task")
 

@@ -21,7 +21,7 @@ from pacx.kernels.numba_cpu.simd.memory import (
 )
 from pacx.kernels.numba_cpu.simd.tiles import fma, lanes, line_elements, load, splat, store
 from pacx.kernels.numba_cpu.spans import clear, first_pixel, transpose
-from pacx.problem import Problem
+from pacx.spec.problem import Problem
 
 Row = tuple[int, Pointer, int]
 

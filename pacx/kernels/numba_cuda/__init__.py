@@ -16,7 +16,7 @@ from __future__ import annotations
 
 from pacx.kernels.contract import Buffers, Context
 from pacx.kernels.numba_cuda import launch, plan
-from pacx.problem import Problem
+from pacx.spec.problem import Problem
 
 READS_HALF = False
 READS_STRIDES = True

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from pacx.geometry import Axis
+from pacx.spec.geometry import Axis
 
 Array = Any  # a `Buffer` in a plan, a device array inside a kernel
 Real = Any  # float32 or float64, like the arrays

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pacx.geometry import Geometry, Shape
 from pacx.kernels.contract import Buffer, Buffers
 from pacx.kernels.numba_cuda import apply, basic, guide
 from pacx.kernels.numba_cuda.views import (
@@ -23,7 +22,8 @@ from pacx.kernels.numba_cuda.views import (
     section,
     swapped,
 )
-from pacx.problem import PARAMETERS, Numbers, Problem
+from pacx.spec.geometry import Geometry, Shape
+from pacx.spec.problem import PARAMETERS, Numbers, Problem
 
 Allocate = Callable[[Shape, str], Buffer]
 

@@ -6,8 +6,8 @@ from math import prod
 
 import numpy as np
 
-from pacx.geometry import Shape
 from pacx.kernels.contract import Buffer
+from pacx.spec.geometry import Shape
 
 
 def reshaped(buffer: Buffer, *shape: int) -> Buffer:

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pacx.affinity import Gaussian, InversePower
-from pacx.checks import limits
-from pacx.checks.values import (
+from pacx.spec.checks import limits
+from pacx.spec.checks.values import (
     check_flag,
     check_integer,
     check_parameter,
     check_per_axis,
     type_name,
 )
-from pacx.problem import (
+from pacx.spec.problem import (
     FLOAT_DTYPES,
     PARAMETERS,
     AffinityKind,

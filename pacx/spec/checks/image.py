@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pacx.checks import limits
-from pacx.checks.values import check_integer, check_parameter, check_per_axis, type_name
-from pacx.geometry import Shape
+from pacx.spec.checks import limits
+from pacx.spec.checks.values import check_integer, check_parameter, check_per_axis, type_name
+from pacx.spec.geometry import Shape
 
 MAX_RADIUS = limits.MAX_WINDOW // 2
 MAX_STEPS = 1000

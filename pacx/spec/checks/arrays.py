@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from math import prod
 
-from pacx.checks import limits
-from pacx.geometry import Axis, Geometry, Shape
-from pacx.problem import FLOAT_DTYPES, Options, PerAxis, Problem
+from pacx.spec.checks import limits
+from pacx.spec.geometry import Axis, Geometry, Shape
+from pacx.spec.problem import FLOAT_DTYPES, Options, PerAxis, Problem
 
 _FLOAT_ONLY = ("x", "weight", "bias", "kernel", "grad_y")
 

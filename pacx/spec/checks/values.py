@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pacx.checks import limits
-from pacx.geometry import Shape
-from pacx.problem import Numbers, PerAxis
+from pacx.spec.checks import limits
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Numbers, PerAxis
 
 _REALS = (int, float, np.integer, np.floating)
 

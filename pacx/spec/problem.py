@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple
 
-from pacx.geometry import Geometry, Shape
+from pacx.spec.geometry import Geometry, Shape
 
 Array = Any  # of NumPy, CuPy, PyTorch, JAX or Numba
 Operator = Literal["conv", "pool", "kernel"]

@@ -19,6 +19,17 @@ settings.register_profile("gpu", settings.get_profile("quick"), max_examples=12)
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests so marked")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        left_out = [item for item in items if item.get_closest_marker("exhaustive")]
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+        config.hook.pytest_deselected(items=left_out)
+
+
 @pytest.fixture(scope="session", params=targets.required())
 def target(request):
     """Each backend that this run must cover. One that cannot run is an error, never a skip."""

@@ -1,11 +1,13 @@
 """Compiles kernels for the host with g++, into a cache that is keyed by all that went in.
 
 Where NVRTC gets a plan's constants as macros, g++ gets variables of the same names, so that one
-library serves every window, stride and tile.
+library serves every window, stride and tile. A tuned kernel, which is one that includes
+`primitives.cuh`, sizes its registers by its constants, and gets macros here too.
 """
 
 import ctypes
 import hashlib
+import itertools
 import os
 import subprocess
 import tempfile
@@ -25,19 +27,20 @@ SANITIZERS = {
 
 ENTRY = """
 extern "C" const char* launch(const int* constants, int count, char* const* arguments,
-                              const int* widths, Dimensions grid, int shared, bool backwards) {{
+                              const int* widths, Dimensions grid, int threads, int shared,
+                              bool backwards) {{
   for (int i = 0; i < {count}; ++i) host_constants[i] = constants[i];
-  return host::launch({name}, count, arguments, widths, grid, shared, backwards);
+  return host::launch({name}, count, arguments, widths, grid, threads, shared, backwards);
 }}
 """
 
 
 class Dimensions(ctypes.Structure):
-    _fields_ = (("x", ctypes.c_uint), ("y", ctypes.c_uint))
+    _fields_ = (("x", ctypes.c_uint), ("y", ctypes.c_uint), ("z", ctypes.c_uint))
 
 
 def _compile(text, options):
-    headers = [(HERE / name).read_text() for name in ("cuda.h", "threads.h")]
+    headers = [path.read_text() for path in sorted(HERE.glob("*.h"))]
     digest = hashlib.sha256(repr((text, options, headers)).encode()).hexdigest()[:24]
     library = CACHE / f"{digest}.so"
     if not library.exists():
@@ -53,20 +56,33 @@ def _compile(text, options):
 @cache
 def _threads(sanitizer):
     named = (f"-D{sanitizer.upper()}_SANITIZER",) if sanitizer else ()
-    return _compile((HERE / "threads.cpp").read_text(), ("-O2", "-U_FORTIFY_SOURCE", *named))
+    text = "".join((HERE / name).read_text() for name in ("threads.cpp", "fragments.cpp"))
+    # The sanitizers would take the library's memcpy and memset for a kernel's own accesses.
+    plain = ("-U_FORTIFY_SOURCE", "-fno-tree-loop-distribute-patterns")
+    return _compile(text, ("-O3", "-march=native", "-ffp-contract=off", *plain, *named))
 
 
 def entry(kernel, sanitizer="", fault=None):
     """The C function that runs the kernel. `fault` is an edit to its text: (old, new)."""
-    shapes = tuple((name, isinstance(value, tuple)) for name, value in kernel.constants)
-    return _entry(kernel._replace(constants=shapes), sanitizer, fault)
+    if "primitives.cuh" not in source.text(kernel.name):
+        kernel = kernel._replace(constants=_as_variables(kernel.constants))
+    return _entry(kernel, sanitizer, fault)
+
+
+def _as_variables(constants):
+    cells = (f"host_constants[{i}]" for i in itertools.count())
+    return tuple(
+        (name, tuple(next(cells) for _ in value) if isinstance(value, tuple) else next(cells))
+        for name, value in constants
+    )
 
 
 @cache
 def _entry(kernel, sanitizer, fault):
     macros, count = [], 0
-    for name, is_point in kernel.constants:
-        cells = [f"host_constants[{count + i}]" for i in range(3 if is_point else 1)]
+    for name, constant in kernel.constants:
+        is_point = isinstance(constant, tuple)
+        cells = [str(cell).lower() for cell in (constant if is_point else [constant])]
         value = f"(Point{{{', '.join(cells)}}})" if is_point else cells[0]
         macros.append(f"#define {name} {value}\n")
         count += len(cells)

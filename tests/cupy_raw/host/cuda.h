@@ -7,6 +7,7 @@
 #define __launch_bounds__(...)
 #define threadIdx host::thread_index()
 #define blockIdx host::block_index()
+#define blockDim host::block_size()
 #define gridDim host::grid_size()
 #define __syncthreads() host::block_barrier(__LINE__)
 #define __syncwarp() host::warp_barrier(__LINE__)
@@ -18,11 +19,37 @@
 #define fma __builtin_fma
 #define fminf __builtin_fminf
 #define fmin __builtin_fmin
+#define fmaxf __builtin_fmaxf
+#define fabsf __builtin_fabsf
+#define sqrtf __builtin_sqrtf
 
 using host::shared_memory;
 
-template <class T> T __shfl_xor_sync(unsigned, T value, int lane_mask) {
-  return T(host::exchange(value, lane_mask));
+template <class T> T min(T a, T b) { return b < a ? b : a; }
+template <class T> T max(T a, T b) { return a < b ? b : a; }
+
+template <class T> T __shfl_sync(unsigned, T value, int from_lane) {
+  host::shuffle(&value, sizeof(T), from_lane & 31);
+  return value;
+}
+template <class T> T __shfl_xor_sync(unsigned all, T value, int bits) {
+  return __shfl_sync(all, value, threadIdx.x ^ bits);
+}
+template <class T> T __shfl_up_sync(unsigned all, T value, int lanes) {
+  const int lane = threadIdx.x % 32;
+  return __shfl_sync(all, value, lane >= lanes ? lane - lanes : lane);
+}
+template <class T> T __shfl_down_sync(unsigned all, T value, int lanes) {
+  const int lane = threadIdx.x % 32;
+  return __shfl_sync(all, value, lane + lanes < 32 ? lane + lanes : lane);
+}
+inline bool __any_sync(unsigned, bool condition) { return host::ballot(condition); }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = (0ull + high) << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
 }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
@@ -91,6 +118,8 @@ inline void store_fragment(float* tile, const SumFragment& c, int pitch) {
       tile[(threadIdx.x % 8 * 2 + i) * pitch + threadIdx.x % 32 / 8 * 4 + j] = c.part[i][j];
 }
 
+#include "primitives.h"
+
 namespace host {
 
 template <class... Parameters> struct Caller;
@@ -111,7 +140,8 @@ template <class First, class... Rest> struct Caller<First, Rest...> {
 // As the driver does, this takes each argument by its address. Unlike it, it checks their widths.
 template <class... Parameters>
 const char* launch(void (*kernel)(Parameters...), int count, char* const* arguments,
-                   const int* widths, Dimensions grid, int shared_bytes, bool backwards) {
+                   const int* widths, Dimensions grid, int threads, int shared_bytes,
+                   bool backwards) {
   const int expected[] = {int(sizeof(Parameters))...};
   if (count != sizeof...(Parameters)) return "wrong number of arguments";
   for (int i = 0; i < count; ++i)
@@ -119,8 +149,8 @@ const char* launch(void (*kernel)(Parameters...), int count, char* const* argume
   static void (*running)(Parameters...);
   static char* const* given;
   running = kernel, given = arguments;
-  return run_grid([] { Caller<Parameters...>::call(running, given); }, grid, shared_bytes,
-                  backwards);
+  return run_grid([] { Caller<Parameters...>::call(running, given); }, grid, threads,
+                  shared_bytes, backwards);
 }
 
 }  // namespace host

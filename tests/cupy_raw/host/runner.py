@@ -54,7 +54,9 @@ class HostBackend:
         run_on_host(launch.kernel, launch.grid, launch.shared_bytes, arguments, *options)
 
 
-def run_on_host(kernel, grid, shared_bytes, arguments, sanitizer="", fault=None, backwards=False):
+def run_on_host(
+    kernel, grid, shared_bytes, arguments, sanitizer="", fault=None, backwards=False, threads=128
+):
     constants = [int(n) for _, value in kernel.constants for n in np.ravel(value)]
     with _ONE_AT_A_TIME:
         failure = build.entry(kernel, sanitizer, fault)(
@@ -62,7 +64,8 @@ def run_on_host(kernel, grid, shared_bytes, arguments, sanitizer="", fault=None,
             len(arguments),
             _c_array(ctypes.c_void_p, [argument.ctypes.data for argument in arguments]),
             _c_array(ctypes.c_int, [argument.nbytes for argument in arguments]),
-            build.Dimensions(*grid),
+            build.Dimensions(*(*grid, 1, 1)[:3]),
+            threads,
             shared_bytes,
             backwards,
         )

@@ -14,8 +14,14 @@
 
 namespace {
 
-constexpr int THREADS = 128, WARP = 32, STACK_BYTES = 1 << 18;
+constexpr int MAX_THREADS = 1024, WARP = 32, STACK_BYTES = 1 << 18, MAX_COPIES = 1024;
 enum Wait { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, FINISHED };
+
+struct Copy {
+  void* to;
+  unsigned words[4];
+  int count, group;
+};
 
 struct Fiber {
   void* resume[5];
@@ -25,10 +31,13 @@ struct Fiber {
   Wait wait;
   int line;
   unsigned block_barriers, warp_barriers, exchanges;
-  double offered[2];
-} fibers[THREADS], scheduler;
+  int groups, copies_started, copies_finished;
+} fibers[MAX_THREADS], scheduler;
 
-int current;
+Copy copies[MAX_THREADS][MAX_COPIES];  // a ring for each thread
+host::Offer offers[2][MAX_THREADS];    // successive exchanges alternate, as barriers do below
+
+int current, threads, shared_size;
 Dimensions block, grid;
 char* shared;
 void (*body)();
@@ -36,7 +45,7 @@ const char* failure;
 
 // Addresses that stand for barriers. Successive ones alternate, since a thread may reach the next
 // before its neighbour has left the last.
-char block_start, block_end, block_order[2], warp_order[THREADS / WARP][2];
+char block_start, block_end, block_order[2], warp_order[MAX_THREADS / WARP][2];
 
 #ifdef THREAD_SANITIZER
 void release(char& order) { __tsan_release(&order); }
@@ -122,16 +131,19 @@ void run_warp(int first, bool backwards) {
 }
 
 void run_block(bool backwards) {
-  for (Fiber& fiber : fibers)
+  for (int t = 0; t < threads; ++t) {
+    Fiber& fiber = fibers[t];
     fiber.wait = READY, fiber.block_barriers = fiber.warp_barriers = fiber.exchanges = 0;
+    fiber.groups = fiber.copies_started = fiber.copies_finished = 0;
+  }
   release(block_start);
   for (bool again = true; again;) {
-    for (int first = 0; first < THREADS; first += WARP)
-      run_warp(backwards ? THREADS - WARP - first : first, backwards);
-    if (!agree(0, THREADS)) host::fail("the threads of a block disagree about a barrier");
+    for (int first = 0; first < threads; first += WARP)
+      run_warp(backwards ? threads - WARP - first : first, backwards);
+    if (!agree(0, threads)) host::fail("the threads of a block disagree about a barrier");
     again = false;
-    for (Fiber& fiber : fibers)
-      if (fiber.wait == AT_BLOCK_BARRIER) fiber.wait = READY, again = true;
+    for (int t = 0; t < threads; ++t)
+      if (fibers[t].wait == AT_BLOCK_BARRIER) fibers[t].wait = READY, again = true;
   }
   acquire(block_end);
 }
@@ -140,11 +152,19 @@ void run_block(bool backwards) {
 
 namespace host {
 
-Dimensions thread_index() { return {unsigned(current), 0}; }
+Dimensions thread_index() { return {unsigned(current), 0, 0}; }
+Dimensions block_size() { return {unsigned(threads), 1, 1}; }
 Dimensions block_index() { return block; }
 Dimensions grid_size() { return grid; }
 char* shared_memory() { return shared; }
 void fail(const char* why) { failure = failure ? failure : why; }
+
+bool is_shared(const void* address, int bytes) {
+  const long offset = static_cast<const char*>(address) - shared;
+  if (offset >= 0 && offset + bytes <= shared_size) return true;
+  fail("an access outside the block's shared memory");
+  return false;
+}
 
 void block_barrier(int line) {
   char& order = block_order[fibers[current].block_barriers++ % 2];
@@ -156,27 +176,63 @@ void warp_barrier(int line) {
   release(order), pause(AT_WARP_BARRIER, line), acquire(order);
 }
 
-// A shuffle waits for the warp, but orders no memory.
-double exchange(double value, int lane_mask) {
-  const int turn = fibers[current].exchanges++ % 2;
-  fibers[current].offered[turn] = value;
-  pause(AT_WARP_BARRIER, -1);
-  return fibers[current ^ lane_mask].offered[turn];
+Offer* exchange(const void* value, int bytes, Exchange kind) {
+  Offer* turn = offers[fibers[current].exchanges++ % 2];
+  const unsigned* words = static_cast<const unsigned*>(value);
+  for (int i = 0; i < bytes / 4; ++i) turn[current].words[i] = words[i];
+  pause(AT_WARP_BARRIER, kind);
+  return turn + current / WARP * WARP;
 }
 
-const char* run_grid(void (*kernel)(), Dimensions size, int shared_bytes, bool backwards) {
+void shuffle(void* value, int bytes, int from_lane) {
+  const Offer& offer = exchange(value, bytes, SHUFFLE)[from_lane];
+  for (int i = 0; i < bytes / 4; ++i) static_cast<unsigned*>(value)[i] = offer.words[i];
+}
+
+unsigned ballot(bool condition) {
+  unsigned lanes = unsigned(condition) << current % WARP;
+  const Offer* votes = exchange(&lanes, 4, VOTE);
+  for (int lane = 0; lane < WARP; ++lane) lanes |= votes[lane].words[0];
+  return lanes;
+}
+
+void start_copy(void* to, const unsigned* words, int count) {
+  Fiber& self = fibers[current];
+  if (self.copies_started - self.copies_finished == MAX_COPIES) return fail("too many copies");
+  Copy& copy = copies[current][self.copies_started++ % MAX_COPIES];
+  copy.to = to, copy.count = count, copy.group = self.groups;
+  for (int i = 0; i < count; ++i) copy.words[i] = words[i];
+}
+
+void commit_copies() { ++fibers[current].groups; }
+
+void* finish_copy(int pending, unsigned* words, int* count) {
+  Fiber& self = fibers[current];
+  const Copy& copy = copies[current][self.copies_finished % MAX_COPIES];
+  if (self.copies_finished == self.copies_started || copy.group >= self.groups - pending)
+    return nullptr;
+  ++self.copies_finished, *count = copy.count;
+  for (int i = 0; i < copy.count; ++i) words[i] = copy.words[i];
+  return copy.to;
+}
+
+const char* run_grid(void (*kernel)(), Dimensions size, int block_threads, int shared_bytes,
+                     bool backwards) {
+  if (block_threads % WARP || block_threads > MAX_THREADS) return "wrong number of threads";
 #ifdef THREAD_SANITIZER
   scheduler.sanitizer_fiber = __tsan_get_current_fiber();
 #endif
-  if (!fibers[0].stack)
-    for (int thread = 0; thread < THREADS; ++thread) create(thread);
-  body = kernel, grid = size, failure = nullptr;
+  for (int thread = 0; thread < block_threads; ++thread)
+    if (!fibers[thread].stack) create(thread);
+  body = kernel, grid = size, threads = block_threads, shared_size = shared_bytes;
+  failure = nullptr;
   // Exactly as long as the plan says, for the address sanitizer.
   if (posix_memalign(reinterpret_cast<void**>(&shared), 128, shared_bytes)) return "no memory";
-  const unsigned long long blocks = 1ull * size.x * size.y;
+  const unsigned long long blocks = 1ull * size.x * size.y * size.z;
   for (unsigned long long i = 0; i < blocks; ++i) {
     const unsigned long long number = backwards ? blocks - 1 - i : i;
-    block = {unsigned(number % size.x), unsigned(number / size.x)};
+    block = {unsigned(number % size.x), unsigned(number / size.x % size.y),
+             unsigned(number / size.x / size.y)};
     memset(shared, 0xff, shared_bytes);  // NaN in every float type
     run_block(backwards);
   }

@@ -16,7 +16,15 @@ from typing import Any
 from benchmarks.cuda_offline import Planned, compile_kernel
 from benchmarks.cuda_workloads import PRECISIONS, plan_workload
 from pacx.bench.workloads import WORKLOADS, Workload
-from pacx.kernels.cupy_raw.plan import ITEM_BYTES, THREADS, WARP, WARPS, Address, Launch, ceil_div
+from pacx.kernels.cupy_raw.plan.schedule import (
+    ITEM_BYTES,
+    THREADS,
+    WARP,
+    WARPS,
+    Address,
+    Launch,
+    ceil_div,
+)
 
 # The device assumed: an H100 SXM at its nominal rates.
 ARCHITECTURE = 90
@@ -28,7 +36,7 @@ REGISTERS, SHARED_BYTES, RESERVED_BYTES, MAX_WARPS, BANKS = 65_536, 228 * 1024, 
 def traffic(planned: Planned) -> int:
     """Bytes to and from memory, if each launch finds nothing in the cache and then misses once."""
     sizes = {name: prod(b.shape) * ITEM_BYTES[b.dtype] for name, b in planned.buffers.items()}
-    sizes |= {name: size * ITEM_BYTES[dtype] for name, size, dtype in planned.plan.scratch}
+    sizes |= planned.plan.scratch
     total = 0
     for launch in planned.plan.launches:
         for argument in launch.arguments:
@@ -92,7 +100,7 @@ def workload_rows(workload: Workload, precision: str) -> Iterator[list[object]]:
         train = mode == "train"
         least, moved = sized.bytes_moved(train, item), sum(map(traffic, steps))
         (ideal, bound), (floor, _) = (roofline(sized, precision, train, b) for b in (least, moved))
-        scratch = max(sum(n * ITEM_BYTES[t] for _, n, t in step.plan.scratch) for step in steps)
+        scratch = max(sum(step.plan.scratch.values()) for step in steps)
         yield [
             *(workload.name, mode, sum(len(step.plan.launches) for step in steps)),
             *(f"{size / 1e6:.0f}" for size in (least, moved, scratch)),

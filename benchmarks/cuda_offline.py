@@ -12,9 +12,11 @@ from cuda.bindings import nvrtc
 
 from pacx import api
 from pacx.kernels.contract import Buffer
-from pacx.kernels.cupy_raw import operators, source
-from pacx.kernels.cupy_raw.arguments import contiguous_strides
-from pacx.kernels.cupy_raw.plan import Kernel, Plan, Target
+from pacx.kernels.cupy_raw import layouts_of, with_gradients
+from pacx.kernels.cupy_raw.plan.arguments import contiguous_strides
+from pacx.kernels.cupy_raw.plan.choice import schedule
+from pacx.kernels.cupy_raw.plan.schedule import Kernel, Schedule, Target
+from pacx.kernels.cupy_raw.run import source
 from pacx.spec.checks.arrays import check_shapes
 from pacx.spec.geometry import Shape
 from pacx.spec.problem import Problem
@@ -31,11 +33,15 @@ def shaped(*shape: int) -> Any:
 class Planned(NamedTuple):
     problem: Problem
     buffers: dict[str, Buffer]
-    plan: Plan
+    plan: Schedule
 
 
 def plan_call(
-    function: Callable[..., Any], arguments: dict[str, Any], precision: str, architecture: int
+    function: Callable[..., Any],
+    arguments: dict[str, Any],
+    precision: str,
+    architecture: int,
+    tuned: bool = True,
 ) -> tuple[Planned, Planned]:
     """Forward, and backward to every array, for contiguous arrays with `x` in this precision."""
     target = Target(architecture, allow_tf32=precision == "tf32")
@@ -55,10 +61,10 @@ def plan_call(
     if call.options.return_mask and problem.has_divisor:
         forward["output_mask"] = buffer("output_mask", problem.output_mask_shape)
     gradients = {name: array for name, array in inputs.items() if name != "mask"}
-    backward = dict(operators.with_gradients({**inputs, "grad_y": forward["y"]}, gradients))
+    backward = dict(with_gradients({**inputs, "grad_y": forward["y"]}, gradients))
     return (
-        Planned(problem, forward, operators.plan(problem, forward, target)),
-        Planned(problem, backward, operators.plan(problem, backward, target)),
+        Planned(problem, forward, schedule(problem, layouts_of(forward), target, tuned=tuned)),
+        Planned(problem, backward, schedule(problem, layouts_of(backward), target, tuned=tuned)),
     )
 
 

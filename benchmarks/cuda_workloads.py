@@ -30,5 +30,7 @@ def as_call(workload: Workload) -> tuple[Callable[..., Any], dict[str, Any]]:
     return getattr(pacx, workload.operator), arguments
 
 
-def plan_workload(workload: Workload, precision: str, architecture: int) -> tuple[Planned, Planned]:
-    return plan_call(*as_call(workload), precision, architecture)
+def plan_workload(
+    workload: Workload, precision: str, architecture: int, tuned: bool = True
+) -> tuple[Planned, Planned]:
+    return plan_call(*as_call(workload), precision, architecture, tuned)

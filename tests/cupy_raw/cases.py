@@ -1,13 +1,25 @@
-"""Calls that between them reach every kernel, and cross each kind of edge that a tile has."""
+"""Calls that reach every general kernel, and cross each kind of edge that a tile has."""
 
-from pathlib import Path
+import re
 
 import numpy as np
 
 import pacx
-from pacx.kernels import cupy_raw
+from pacx.kernels.cupy_raw.run import source
 
-KERNELS = {path.stem for path in (Path(cupy_raw.__file__).parent / "cuda").glob("*.cu")}
+# Those of the general path.
+KERNELS = {
+    *("adapt", "adapt_grad_centres", "adapt_grad_neighbours", "output_mask"),
+    *("conv", "conv_grad_input", "conv_grad_weight", "grad_bias", "pack_weight"),
+    *("pool", "pool_grad_kernel", "narrow_grad_centres", "narrow_grad_inputs"),
+    *("put_numbers", "sum_rows"),
+}
+
+
+def declared(kernel):
+    """The constants that a kernel's text declares for its readers."""
+    blocks = re.findall(r"#ifndef PLANNED\n(.*?)#endif", source.text(kernel), re.DOTALL)
+    return set(re.findall(r"(\w+) =", "".join(blocks)))
 
 
 def edge_cases():

@@ -7,7 +7,7 @@ python -m tests.cupy_raw.sanitized thread CASE OLD NEW    one forward, with its 
 import os
 import sys
 
-from pacx.kernels.cupy_raw.plan import Target
+from pacx.kernels.cupy_raw.plan.schedule import Target
 from pacx.testing import assert_matches_reference
 from tests.cupy_raw.cases import edge_cases, in_dtype
 from tests.cupy_raw.host.runner import HostBackend, installed
@@ -31,5 +31,6 @@ def run_faulty(sanitizer, case, old, new):
 
 
 if __name__ == "__main__":
+    os.environ["PACX_CUDA_TUNED"] = "0"
     del os.environ["LD_PRELOAD"]  # g++ is not what is being tested
     (run_all if len(sys.argv) == 2 else run_faulty)(*sys.argv[1:])

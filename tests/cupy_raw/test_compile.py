@@ -13,8 +13,8 @@ import pacx
 from benchmarks.cuda_offline import ARCHITECTURES, compile_kernel, plan_call, shaped
 from benchmarks.cuda_workloads import PRECISIONS, plan_workload
 from pacx.bench.workloads import WORKLOADS
-from pacx.kernels.cupy_raw import source
-from tests.cupy_raw.cases import KERNELS
+from pacx.kernels.cupy_raw.run import source
+from tests.cupy_raw.cases import KERNELS, declared
 
 ALL = os.environ.get("PACX_TEST_ALL_KERNELS", "0") != "0"
 EVERY_PRECISION = ("float16", "bfloat16", "float64", "tf32", "float32")
@@ -42,7 +42,7 @@ def small_launches(precision, architecture, length=40, dilation=1):
     return [
         launch
         for call in small_calls(length, dilation)
-        for planned in plan_call(*call, precision, architecture)
+        for planned in plan_call(*call, precision, architecture, tuned=False)
         for launch in planned.plan.launches
     ]
 
@@ -56,6 +56,7 @@ def parameter_widths(ptx):
 def check(launch, architecture):
     compiled = compile_kernel(launch.kernel, architecture)
     assert f".entry {source.symbol(launch.kernel)}(" in compiled.ptx
+    assert {name for name, _ in launch.kernel.constants} <= declared(launch.kernel.name)
     assert "warning" not in compiled.log
     assert compiled.static_shared_bytes + launch.shared_bytes <= SHARED_BYTES
     assert parameter_widths(compiled.ptx) == [8 * len(fields) for fields in launch.arguments]
@@ -97,7 +98,7 @@ def test_products_run_on_tensor_cores_where_they_exist(
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_workloads_kernels_keep_everything_in_registers(name, architecture):
     for precision in PRECISIONS if ALL else ("bfloat16", "tf32"):
-        for planned in plan_workload(WORKLOADS[name], precision, architecture):
+        for planned in plan_workload(WORKLOADS[name], precision, architecture, tuned=False):
             for launch in planned.plan.launches:
                 compiled = check(launch, architecture)
                 found = (compiled.spilled_bytes, compiled.stack_bytes)

@@ -15,8 +15,8 @@ import pytest
 import pacx
 from pacx.kernels import cupy_raw
 from pacx.kernels.contract import Device
-from pacx.kernels.cupy_raw import launcher, source
-from pacx.kernels.cupy_raw.plan import THREADS
+from pacx.kernels.cupy_raw.plan.schedule import THREADS
+from pacx.kernels.cupy_raw.run import launcher, source
 from pacx.testing import assert_matches_reference
 from tests.cupy_raw.cases import edge_cases
 from tests.cupy_raw.host.runner import installed, run_on_host
@@ -73,7 +73,8 @@ class PretendGpu:
 
         def call(*args, **kwargs):
             signature = documented(cupy.RawKernel.__call__, "__call__")
-            self.launch(real, signature.bind(None, *args, **kwargs).arguments)
+            stream = {"stream": kwargs.pop("stream")}
+            self.launch(real, signature.bind(None, *args, **kwargs).arguments | stream)
 
         return call
 
@@ -82,7 +83,7 @@ class PretendGpu:
         assert (type(grid), block, type(args)) == (tuple, (THREADS,), tuple)
         # CuPy passes a NumPy array by value, from its data's address, if it has one element.
         assert all(type(argument) is np.ndarray and argument.size == 1 for argument in args)
-        self.launches.append((self.device, self.stream.ptr))
+        self.launches.append((self.device, call["stream"].ptr))
         kernel = next(k for k in self.kernels if source.specialised(k) == real.code)
         assert (real.name, real.options) == (source.symbol(kernel), source.OPTIONS)
         run_on_host(kernel, grid, call["shared_mem"], args)
@@ -96,6 +97,8 @@ def gpu(monkeypatch):
     monkeypatch.setattr(launcher, "_cupy", lambda: gpu)
     monkeypatch.setattr(launcher, "capability", launcher.capability.__wrapped__)
     monkeypatch.setattr(launcher, "_compiled", lambda k: gpu.kernels.add(k) or compiled(k))
+    monkeypatch.setattr(launcher, "_stream", launcher._stream.__wrapped__)
+    monkeypatch.setattr(cupy_raw, "_plan", cupy_raw._plan.__wrapped__)
     return gpu
 
 

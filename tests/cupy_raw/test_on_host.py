@@ -1,5 +1,5 @@
-"""What the common suite's small calls do not reach: tile edges in every precision, bands, and
-wide indices."""
+"""What the common suite's small calls do not reach of the general path: tile edges in every
+precision, bands, and wide indices."""
 
 import dataclasses
 import mmap
@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pacx
-from pacx.kernels.cupy_raw import builder, operators, tiles
-from pacx.kernels.cupy_raw.plan import Target
+from pacx.kernels.cupy_raw.plan import builder, tiles
+from pacx.kernels.cupy_raw.plan.schedule import Target
 from pacx.testing import assert_matches_reference
 from tests import targets
 from tests.cupy_raw.cases import KERNELS, edge_cases, in_dtype
@@ -21,6 +21,13 @@ from tests.strategies import calls
 
 CASES = edge_cases()
 DENSE = [name for name, (function, _) in CASES.items() if "conv" in function.__name__]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def general_path():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PACX_CUDA_TUNED", "0")
+        yield
 
 
 def compare(backend, function, arguments, **options):
@@ -87,7 +94,6 @@ def test_any_call_in_bands_matches_the_reference(call, pieces):
 @given(calls(dtypes=("float64",), largest=(30, 6, 2)), st.sampled_from([2, 4, 16]))
 def test_any_call_in_chunks_matches_the_reference(call, taps):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(operators, "_plan", operators._plan.__wrapped__)
         patch.setattr(tiles, "TAP_BYTES", 8 * taps)
         patch.setattr(tiles, "ROWS_TAP_BYTES", 8 * taps)
         patch.setattr(tiles, "MAX_CELLS", 300)
@@ -141,7 +147,6 @@ def test_a_grid_of_several_rows_with_blocks_to_spare(monkeypatch):
             super().launch(launch, arguments)
 
     monkeypatch.setattr(builder, "MAX_GRID_X", 3)
-    monkeypatch.setattr(operators, "_plan", operators._plan.__wrapped__)
     for function, arguments in CASES.values():
         compare(Watched(), function, arguments)
     assert max(x for x, _ in grids) == 3 < max(y for _, y in grids)

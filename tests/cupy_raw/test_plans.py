@@ -1,4 +1,4 @@
-"""Launch plans for calls too large to run, against CUDA's limits and the memory they may take."""
+"""General schedules for calls too large to run, against CUDA's limits and bounds on memory."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ import pacx
 from benchmarks.cuda_offline import plan_call, shaped
 from benchmarks.cuda_workloads import plan_workload
 from pacx.bench.workloads import WORKLOADS
-from pacx.kernels.cupy_raw.plan import ITEM_BYTES, Address
+from pacx.kernels.cupy_raw.plan.schedule import Address
 from pacx.spec.checks import limits
 
 FUNCTIONS = [pacx.conv, pacx.conv_transpose, pacx.pool, pacx.pool_transpose, pacx.adapting_kernel]
@@ -24,20 +24,20 @@ def plans(function, batch, channels, size, window=3, guides=3, precision="float3
         del arguments["kernel_size"]
         arguments["weight"] = shaped(channels, channels, *[window] * len(size))
         arguments["bias"] = shaped(channels)
-    return plan_call(function, arguments | options, precision, 90)
+    return plan_call(function, arguments | options, precision, 90, tuned=False)
 
 
 def scratch_bytes(plan):
-    return sum(size * ITEM_BYTES[dtype] for _, size, dtype in plan.scratch)
+    return sum(plan.scratch.values())
 
 
 def assert_within_limits(planned):
-    known = planned.buffers.keys() | {name for name, _, _ in planned.plan.scratch}
+    known = planned.buffers.keys() | planned.plan.scratch.keys()
     for launch in planned.plan.launches:
         assert 1 <= launch.grid[0] <= 2**31 - 1
         assert 1 <= launch.grid[1] <= 65_535
         assert launch.shared_bytes <= 48 * 1024
-        assert sum(a.nbytes for a in launch.bind(dict.fromkeys(known, 2**47))) <= 4096
+        assert 8 * sum(map(len, launch.arguments)) <= 4096
         fields = [field for argument in launch.arguments for field in argument]
         if dict(launch.kernel.types)["Index"] == "int32":
             assert all(abs(field) < 2**31 for field in fields if isinstance(field, int))
@@ -97,11 +97,6 @@ def test_a_new_size_compiles_nothing(function):
     assert all(kernels(size) == kernels(8) for size in range(1, 1000, 50))
 
 
-def test_a_repeated_call_is_planned_once():
-    first, second = (plans(pacx.conv, 1, 4, (8, 8)) for _ in range(2))
-    assert first[0].plan is second[0].plan
-
-
 def test_a_bilateral_filter_stores_no_kernel():
     forward, backward = plans(pacx.pool, 1, 3, (1080, 1920), window=15, normalize=True)
     assert scratch_bytes(forward.plan) == 0
@@ -126,5 +121,5 @@ def test_upsampling_takes_less_scratch_than_its_result():
 
 @pytest.mark.parametrize("name", ["features", "bilateral", "volume"])
 def test_pooling_forward_is_one_launch(name):
-    forward, _ = plan_workload(WORKLOADS[name], "float32", 90)
+    forward, _ = plan_workload(WORKLOADS[name], "float32", 90, tuned=False)
     assert [launch.kernel.name for launch in forward.plan.launches] == ["pool"]

@@ -19,6 +19,11 @@ POOL, CONV = "a given kernel that the batch shares", "several tiles of outputs"
 FUSED = "several tiles and planes"
 
 
+@pytest.fixture(autouse=True)
+def general_path(monkeypatch):
+    monkeypatch.setenv("PACX_CUDA_TUNED", "0")
+
+
 def sanitized(sanitizer, *arguments):
     environment = os.environ | {
         "LD_PRELOAD": build.preload(sanitizer),

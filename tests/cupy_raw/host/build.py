@@ -14,7 +14,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from pacx.kernels.cupy_raw import source
+from pacx.kernels.cupy_raw.run import source
 
 HERE = Path(__file__).parent
 CACHE = Path(tempfile.gettempdir()) / f"pacx-host-kernels-{os.getuid()}"

@@ -11,9 +11,9 @@ import numpy as np
 
 from pacx import kernels
 from pacx.kernels import cupy_raw
-from pacx.kernels.contract import Buffer
-from pacx.kernels.cupy_raw import operators
-from pacx.kernels.cupy_raw.plan import ITEM_BYTES, Target
+from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES, Target
+from pacx.kernels.cupy_raw.run.binding import Binding
+from pacx.kernels.cupy_raw.run.plan import Plan
 from tests.cupy_raw.host import build
 
 _ONE_AT_A_TIME = threading.Lock()  # the fibers are the process's
@@ -33,20 +33,36 @@ class HostBackend:
     sanitizer: str = ""
     backwards: bool = False  # the order of blocks, warps and threads
     fault: tuple[str, str] | None = None  # an edit to the kernels' text
+    plans: dict = dataclasses.field(default_factory=dict)
     kernels_run: set = dataclasses.field(default_factory=set)
 
     def forward(self, problem, inputs, outputs, context):
         self.run(problem, inputs, outputs, context)
 
     def backward(self, problem, inputs, gradients, context):
-        self.run(problem, inputs, operators.with_gradients({}, gradients), context)
+        self.run(problem, inputs, cupy_raw.with_gradients({}, gradients), context)
 
     def run(self, problem, inputs, outputs, context):
         buffers = {**inputs, **outputs}
         for buffer in outputs.values():
             _poison(buffer.address, np.prod(buffer.shape) * ITEM_BYTES[buffer.dtype])
-        plan = operators.plan(problem, buffers, self.target)
-        plan.run(buffers, context._replace(allocate=_poisoned_scratch), self.launch)
+        layouts = cupy_raw.layouts_of(buffers)
+        plan = self.plans.setdefault(
+            (problem, layouts), Plan(problem, layouts, self.target, self.load)
+        )
+        plan.run([buffer.address for buffer in buffers.values()], context)
+
+    def load(self, schedule, names):
+        """Each scratch array is an allocation of its own, so that an overrun shows."""
+
+        def run(addresses, context):
+            binding = Binding(schedule, names)
+            scratch = [np.full(size, 0xFF, np.uint8) for size in schedule.scratch.values()]
+            binding.fill([*addresses, *[array.ctypes.data for array in scratch]])
+            for launch, arguments in zip(schedule.launches, binding.arguments, strict=True):
+                self.launch(launch, arguments)
+
+        return run
 
     def launch(self, launch, arguments):
         self.kernels_run.add(launch.kernel)
@@ -54,9 +70,7 @@ class HostBackend:
         run_on_host(launch.kernel, launch.grid, launch.shared_bytes, arguments, *options)
 
 
-def run_on_host(
-    kernel, grid, shared_bytes, arguments, sanitizer="", fault=None, backwards=False, threads=128
-):
+def run_on_host(kernel, grid, shared_bytes, arguments, sanitizer="", fault=None, backwards=False):
     constants = [int(n) for _, value in kernel.constants for n in np.ravel(value)]
     with _ONE_AT_A_TIME:
         failure = build.entry(kernel, sanitizer, fault)(
@@ -65,7 +79,7 @@ def run_on_host(
             _c_array(ctypes.c_void_p, [argument.ctypes.data for argument in arguments]),
             _c_array(ctypes.c_int, [argument.nbytes for argument in arguments]),
             build.Dimensions(*(*grid, 1, 1)[:3]),
-            threads,
+            kernel.threads,
             shared_bytes,
             backwards,
         )
@@ -80,10 +94,6 @@ def _c_array(kind, values):
 def _poison(address, size):
     """NaN in every float type, so that a cell which no thread writes cannot pass."""
     ctypes.memset(address, 0xFF, int(size))
-
-
-def _poisoned_scratch(shape, dtype):
-    return Buffer.from_numpy(np.full(shape, np.nan, dtype))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,158 @@
+"""Collects a plan's launches and scratch arrays, and plans the sums that every stage needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from math import prod
+
+from pacx.kernels.cupy_raw.plan.arguments import (
+    ABSENT,
+    Layout,
+    View,
+    contiguous_strides,
+    pointer,
+)
+from pacx.kernels.cupy_raw.plan.schedule import (
+    ITEM_BYTES,
+    THREADS,
+    Argument,
+    Constants,
+    Kernel,
+    Launch,
+    Schedule,
+    Target,
+    ceil_div,
+)
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Problem
+
+MAX_GRID_X, MAX_GRID_YZ = 2**31 - 1, 65_535
+# Half the range of an int: kernels step past the end of an array before they compare.
+MAX_32_BIT_SIZE = 2**30
+# Blocks enough to fill a large GPU several times. It is no device's own number, so that the
+# order of a sum, and so its bits, do not depend on the device.
+BUSY_BLOCKS = 1024
+
+
+class Builder:
+    def __init__(
+        self,
+        problem: Problem,
+        arrays: Iterable[Layout],
+        target: Target,
+        misaligned: Iterable[str] = (),
+    ) -> None:
+        self.problem, self.target = problem, target
+        self.arrays = {array.name: array for array in arrays}
+        self.rank = len(problem.geometry.axes)
+        self.is_forward = "y" in self.arrays
+        self.wanted = {name[5:] for name in self.arrays if name.startswith("grad_")} - {"y"}
+        self.stored = self.arrays["y" if self.is_forward else "grad_y"].dtype
+        self.real = "float64" if self.stored == "float64" else "float32"
+        self._misaligned = frozenset(misaligned)
+        self._scratch: dict[str, int] = {}
+        self._summed: set[str] = set()
+        self._launches: list[Launch] = []
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the call has no `size`, `center`, `logits`, `border` or dot product."""
+        return self.arrays.keys().isdisjoint(("center", "logits"))
+
+    def aligned(self, *names: str) -> bool:
+        """Whether each of these arrays that the call has starts at a multiple of 16 bytes."""
+        return self._misaligned.isdisjoint(names)
+
+    def view(self, name: str) -> View:
+        return self.arrays[name].view(self.rank) if name in self.arrays else ABSENT
+
+    def scratch(self, name: str, shape: Shape, dtype: str | None = None) -> Layout:
+        """A contiguous array. Launches run in order, so a name asked for again is reused."""
+        array = Layout(f"scratch {name}", shape, contiguous_strides(shape), dtype or self.real)
+        size = array.size * ITEM_BYTES[array.dtype]
+        self._scratch[array.name] = max(self._scratch.get(array.name, 0), size)
+        return array
+
+    def launch(
+        self,
+        name: str,
+        blocks: int | tuple[int, ...],
+        arguments: Iterable[Argument | int],
+        constants: Constants | None = None,
+        shared_bytes: int = 0,
+        threads: int = THREADS,
+        **types: str,
+    ) -> None:
+        """Adds a launch. `types` are those of `cuda/include/common.cuh` that are not Real."""
+        aliases = dict.fromkeys(("Real", "Stored", "Result", "Operand"), self.real) | types
+        ordered = tuple(sorted((constants or {}).items()))
+        kernel = Kernel(name, tuple(aliases.items()), ordered, threads)
+        if isinstance(blocks, int):
+            rows = ceil_div(blocks, MAX_GRID_X)
+            blocks = (ceil_div(blocks, rows), rows)
+        if min(blocks) < 1 or blocks[0] > MAX_GRID_X or max(blocks[1:], default=1) > MAX_GRID_YZ:
+            raise RuntimeError(f"{name} was planned with a grid of {blocks}, which CUDA refuses")
+        if shared_bytes > self.target.shared_bytes:
+            raise RuntimeError(
+                f"{name} was planned with {shared_bytes} bytes of shared memory, and "
+                f"sm_{self.target.capability} has {self.target.shared_bytes}"
+            )
+        structs = [(int(value),) if isinstance(value, int) else value for value in arguments]
+        self._launches.append(Launch(kernel, blocks, shared_bytes, tuple(structs)))
+
+    def finish(self, variant: str) -> Schedule:
+        sizes = [max(array.size, array.span) for array in self.arrays.values()]
+        sizes += [launch.kernel.threads * prod(launch.grid) for launch in self._launches]
+        sizes += [size // 2 for size in self._scratch.values()]  # the smallest element
+        index = ("Index", "int32" if max(sizes) <= MAX_32_BIT_SIZE else "int64")
+        launches = [
+            launch._replace(kernel=launch.kernel._replace(types=(*launch.kernel.types, index)))
+            for launch in self._launches
+        ]
+        return Schedule(variant, self._scratch, tuple(launches))
+
+    def put_numbers(self, name: str, values: tuple[float, ...]) -> Layout:
+        array = self.scratch(name, (len(values),))
+        for start in range(0, len(values), THREADS):
+            part = tuple(map(float, values[start : start + THREADS]))
+            padded = part + (0.0,) * (THREADS - len(part))
+            self.launch("put_numbers", 1, (padded, len(part), pointer(array, start)))
+        return array
+
+    def zero(self, array: Layout) -> None:
+        self._sum_rows((0,), 0, 0, array, 1, add=False)
+
+    def total(self, table: Layout, result: Layout, pitch: int = 0, first: int = 0) -> None:
+        """Sums the table's rows into `result`, on top of what earlier calls put there.
+
+        The table is read as rows of `pitch` elements, of which those from `first` are summed.
+        """
+        pitch = pitch or result.size
+        source, rows = pointer(table, first), table.size // pitch
+        width = _width(result.size)
+        rows_at_once = 16 * THREADS // width
+        splits = min(rows // rows_at_once, BUSY_BLOCKS // ceil_div(result.size, width))
+        if splits > 1:
+            sums = self.scratch("split sums", (splits, result.size))
+            self._sum_rows(source, rows, pitch, sums, splits, add=False)
+            source, rows, pitch = pointer(sums), splits, result.size
+        self._sum_rows(source, rows, pitch, result, 1, add=result.name in self._summed)
+        self._summed.add(result.name)
+
+    def _sum_rows(
+        self, table: Argument, rows: int, pitch: int, result: Layout, splits: int, add: bool
+    ) -> None:
+        """Writes `result` as `splits` rows, each the sum of a share of the table's."""
+        if result.span != result.size or min(result.strides, default=0) < 0:
+            raise ValueError(f"{result.name} has strides {result.strides}, expected no gaps")
+        columns = result.size // splits
+        width = _width(columns)
+        tiles = min(ceil_div(columns, width), 16 * BUSY_BLOCKS)
+        shape = (rows, pitch, columns, width, splits, tiles * width)
+        blocks, arguments = splits * tiles, (table, *shape, pointer(result), add)
+        shared_bytes = THREADS * ITEM_BYTES[self.real]
+        self.launch("sum_rows", blocks, arguments, None, shared_bytes, Result=result.dtype)
+
+
+def _width(columns: int) -> int:
+    return min(1 << (columns - 1).bit_length(), THREADS)

@@ -1,0 +1,41 @@
+"""Chooses between the tuned variants and the general path.
+
+The choice follows shapes, layouts, alignment and the card. It never follows a timing, so that
+results repeat to the bit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from pacx.kernels.cupy_raw.plan import general
+from pacx.kernels.cupy_raw.plan.arguments import Layout
+from pacx.kernels.cupy_raw.plan.builder import Builder
+from pacx.kernels.cupy_raw.plan.schedule import Schedule, Target
+from pacx.kernels.cupy_raw.plan.variant import Variant
+from pacx.spec.problem import Problem
+
+GENERAL = "general"
+# The first that serves a call takes it.
+VARIANTS: list[Variant] = [
+    # One line for each.
+]
+
+
+def schedule(
+    problem: Problem,
+    layouts: Iterable[Layout],
+    target: Target,
+    misaligned: Iterable[str] = (),
+    tuned: bool = True,
+) -> Schedule:
+    """Of forward if `layouts` has `y`, else of backward."""
+    builder = Builder(problem, layouts, target, misaligned)
+    if not problem.batch:
+        return builder.finish(GENERAL)
+    for variant in VARIANTS if tuned else ():
+        if variant.serves(builder):
+            variant.plan(builder)
+            return builder.finish(variant.name)
+    general.plan(builder)
+    return builder.finish(GENERAL)

@@ -1,0 +1,51 @@
+"""Plans backward for pooling of a few channels, which stores no K: see `cuda/pool/narrow.cuh`."""
+
+from __future__ import annotations
+
+from pacx.kernels.cupy_raw.plan import tiles
+from pacx.kernels.cupy_raw.plan.adapt import GuideStage
+from pacx.kernels.cupy_raw.plan.arguments import View
+from pacx.kernels.cupy_raw.plan.bands import Map, whole
+from pacx.kernels.cupy_raw.plan.builder import Builder
+from pacx.spec.problem import PARAMETERS
+
+MAX_CHANNELS = 4  # of x and of the guide, in one head
+SUMMARIES = 3
+
+
+def applies(builder: Builder) -> bool:
+    """It asks what could be wanted, not what is, so that a gradient's bits are always the same."""
+    problem = builder.problem
+    return (
+        problem.options.operator == "pool"
+        and problem.options.affinity == "gaussian"
+        and max(problem.in_channels, problem.guide_channels) <= MAX_CHANNELS * problem.heads
+        and builder.arrays.keys().isdisjoint(("weight", *PARAMETERS))
+        and all(numbers.name != "smoothing" for numbers in problem.options.numbers)
+    )
+
+
+def backward(builder: Builder, stage: GuideStage, grad_guide: View) -> None:
+    """Writes the gradient of `x`, and adds to `grad_guide`."""
+    problem, heads = builder.problem, stage.heads
+    channels = {"CHANNELS": problem.in_channels // heads, "GUIDE_CHANNELS": stage.guide.channels}
+    shape = (problem.batch, heads * SUMMARIES, *stage.map.own)
+    guide = stage.guide.cropped(whole(stage.map))
+    summaries = builder.scratch("summaries", shape).view(3)
+
+    def launch(name: str, mapping: Map, extra_planes: int, *results: View) -> None:
+        planes = sum(channels.values()) + extra_planes
+        tiling = tiles.all_at_once(mapping, planes, builder.real, problem.masked)
+        images = (builder.view("x"), builder.view("grad_y"), summaries, *results)
+        builder.launch(
+            name,
+            tiling.tiles * heads,
+            (tiling.cover.extent, heads, guide.argument(), *[v.image() for v in images]),
+            {**tiling.constants, **guide.constants, **channels},
+            tiling.shared_bytes,
+            Stored=builder.stored,
+        )
+
+    launch("narrow_grad_centres", stage.map, problem.masked, stage.centres(grad_guide))
+    results = (builder.view("grad_x"), stage.neighbours(grad_guide))
+    launch("narrow_grad_inputs", stage.map.adjoint(), SUMMARIES, *results)

@@ -1,0 +1,1 @@
+"""From a schedule and addresses to launches. Only `launcher` needs a GPU."""

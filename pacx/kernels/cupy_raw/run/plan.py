@@ -1,0 +1,55 @@
+"""The backend's plan: a schedule for each alignment that its arrays turn out to have."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
+
+from pacx.kernels.contract import Context
+from pacx.kernels.cupy_raw.plan import choice
+from pacx.kernels.cupy_raw.plan.arguments import Layout
+from pacx.kernels.cupy_raw.plan.schedule import VECTOR_BYTES, Schedule, Target
+from pacx.kernels.cupy_raw.run import source
+from pacx.spec.problem import Problem
+
+TUNED_VARIABLE = "PACX_CUDA_TUNED"
+_LOGGER = logging.getLogger("pacx.cupy_raw")
+
+Runner = Callable[[Sequence[int], Context], None]
+
+
+class Plan:
+    """`load` makes a schedule, and the names of the call's arrays, into what launches it."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        layouts: Sequence[Layout],
+        target: Target,
+        load: Callable[[Schedule, Sequence[str]], Runner],
+    ) -> None:
+        self._problem, self._layouts, self._target, self._load = problem, layouts, target, load
+        self._names = [layout.name for layout in layouts]
+        self._loaded: dict[tuple[tuple[str, ...], bool], tuple[Runner, str]] = {}
+
+    def run(self, addresses: Sequence[int], context: Context) -> None:
+        misaligned: tuple[str, ...] = ()
+        if reduce(or_, addresses) % VECTOR_BYTES:
+            pairs = zip(self._names, addresses, strict=True)
+            misaligned = tuple([name for name, address in pairs if address % VECTOR_BYTES])
+        # Read on each call, since plans outlive a change to it.
+        key = misaligned, os.environ.get(TUNED_VARIABLE) != "0"
+        if key not in self._loaded:
+            schedule = choice.schedule(self._problem, self._layouts, self._target, *key)
+            self._loaded[key] = self._load(schedule, self._names), self._describe(schedule)
+        runner, description = self._loaded[key]
+        _LOGGER.debug(description)
+        runner(addresses, context)
+
+    def _describe(self, schedule: Schedule) -> str:
+        direction = "forward" if "y" in self._names else "backward"
+        symbols = dict.fromkeys(source.symbol(launch.kernel) for launch in schedule.launches)
+        return f"{direction} takes {schedule.variant}: {' '.join(symbols)}"

@@ -1,0 +1,81 @@
+"""What holds for every tuned variant, by way of its samples."""
+
+import logging
+import re
+
+import numpy as np
+import pytest
+
+import pacx
+from pacx.kernels.cupy_raw.plan import choice, general
+from pacx.kernels.cupy_raw.plan.variant import Sample, Variant
+from pacx.kernels.cupy_raw.run import source
+from tests.cupy_raw.cases import KERNELS, declared
+from tests.cupy_raw.host.runner import HostBackend, installed
+from tests.cupy_raw.variants import check, ragged
+
+SMALL = Sample("pool", {"x": (1, 2, 3, 5), "guide": (1, 2, 3, 5)}, {"kernel_size": 3})
+
+
+def every_sample():
+    """The first precision of each variant's first sample stands for the rest."""
+    for variant in choice.VARIANTS:
+        for number, sample in enumerate(variant.samples):
+            for precision in sample.precisions:
+                first = (number, precision) == (0, sample.precisions[0])
+                marks = () if first else pytest.mark.exhaustive
+                name = f"{variant.name}-{number}-{precision}"
+                yield pytest.param(variant, sample, precision, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(("variant", "sample", "precision"), list(every_sample()))
+def test_a_sample_reaches_its_variant_and_any_block_order_gives_its_bits(
+    variant, sample, precision
+):
+    first = check(variant, sample, precision)
+    for kernel in {launch.kernel for schedule in first.schedules for launch in schedule.launches}:
+        used = set(re.findall(r"\w+", source.text(kernel.name)))
+        assert used.intersection(dict(kernel.constants)) <= declared(kernel.name)
+    np.testing.assert_equal(
+        first.results, check(variant, sample, precision, backwards=True).results
+    )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("variant", "sample", "precision"), list(every_sample()))
+def test_ragged_sizes_and_offset_views_are_right_whatever_serves_them(variant, sample, precision):
+    rank = len(sample.shapes.get("x", sample.shapes.get("guide"))) - 2
+    check(None, ragged(sample, (1, 3, 5)[-rank:]), precision)
+    check(None, sample, precision, offset=1)
+
+
+def test_the_check_can_fail():
+    with pytest.raises(AssertionError, match=r"y is \S+ off"):
+        check(None, SMALL, "float32", wrt=(), fault=("sum[row] * gain[row]", "sum[row] * 1.001f"))
+    with pytest.raises(AssertionError, match="it took"):
+        check(Variant("other", None, None, ()), SMALL, "float32", wrt=())
+
+
+def test_alignment_and_the_variable_choose_within_one_plan_and_the_log_tells(monkeypatch, caplog):
+    aligned = Variant("aligned", lambda builder: builder.aligned("x"), general.plan, ())
+    monkeypatch.setattr(choice, "VARIANTS", [aligned])
+    cells = np.ones(8, np.float32)
+    with installed(HostBackend()) as name, caplog.at_level(logging.DEBUG, "pacx"):
+        for start, tuned in [(0, "1"), (1, "1"), (0, "0"), (4, "1")]:
+            monkeypatch.setenv("PACX_CUDA_TUNED", tuned)
+            x = cells[start : start + 4].reshape(1, 1, 4)
+            assert pacx.pool(x, x, 3, backend=name).tolist() == [[[3, 3]]]
+    takes = ("aligned", "general", "general", "aligned")
+    assert caplog.messages == [f"forward takes {v}: pacx_pool_float32_1x1x3" for v in takes]
+
+
+def test_no_two_files_share_a_name():
+    folder = source.files()["common.cuh"].parents[1]
+    assert len(list(folder.rglob("*.cu*"))) == len(source.files()) > len(KERNELS)
+
+
+@pytest.mark.parametrize("file", source.files())
+def test_an_editor_can_follow_each_include(file):
+    path = source.files()[file]
+    for included in re.findall(r'^#include "(.+)"', path.read_text(), re.MULTILINE):
+        assert (path.parent / included).is_file()

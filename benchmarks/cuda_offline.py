@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from cuda.bindings import nvrtc
 
+from benchmarks.machine_code.compiler import Compiled, compile_text
 from pacx import api
 from pacx.kernels.contract import Buffer
 from pacx.kernels.cupy_raw import layouts_of, with_gradients
@@ -42,8 +41,9 @@ def plan_call(
     precision: str,
     architecture: int,
     tuned: bool = True,
+    channels_last: bool = False,
 ) -> tuple[Planned, Planned]:
-    """Forward, and backward to every array, for contiguous arrays with `x` in this precision."""
+    """Forward, and backward to every array, for dense arrays with `x` in this precision."""
     target = Target(architecture, allow_tf32=precision == "tf32")
     dtype = "float32" if precision == "tf32" else precision
     call = api.bind(function, (), arguments)
@@ -54,7 +54,11 @@ def plan_call(
     def buffer(name: str, shape: Shape) -> Buffer:
         stored = name in ("x", "y") and "x" in shapes
         kind = "bool" if name == "output_mask" else dtype if stored else real
-        return Buffer(0, shape, contiguous_strides(shape), kind, None)
+        strides = contiguous_strides(shape)
+        if channels_last and (stored or name in ("guide", "center")):
+            item, *space, channel = contiguous_strides((shape[0], *shape[2:], shape[1]))
+            strides = (item, channel, *space)
+        return Buffer(0, shape, strides, kind, None)
 
     inputs = {name: buffer(name, shape) for name, shape in shapes.items()}
     forward = {**inputs, "y": buffer("y", problem.result_shape)}
@@ -68,46 +72,11 @@ def plan_call(
     )
 
 
-class Compiled(NamedTuple):
-    ptx: str
-    cubin: bytes
-    registers: int
-    spilled_bytes: int
-    stack_bytes: int  # an array that could not stay in registers shows here
-    static_shared_bytes: int
-    log: str
-
-
 @cache
-def compile_kernel(kernel: Kernel, architecture: int) -> Compiled:
-    """Through NVRTC to machine code, from the text and the options that CuPy would use."""
-    options = [*source.OPTIONS, *CUPY_OPTIONS, f"-arch=sm_{architecture}", "--ptxas-options=-v"]
-    text = source.specialised(kernel).encode()
-    _, program = nvrtc.nvrtcCreateProgram(text, b"kernel.cu", 0, [], [])
-
-    def fetch(what: str) -> bytes:
-        data: bytes = b" " * getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1]
-        getattr(nvrtc, f"nvrtcGet{what}")(program, data)
-        return data
-
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-        log = fetch("ProgramLog").decode().rstrip("\0")
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise RuntimeError(f"{source.symbol(kernel)} fails on sm_{architecture}:\n{log}")
-        ptx, cubin = fetch("PTX").decode().rstrip("\0"), fetch("CUBIN")
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
-
-    def largest(pattern: str) -> int:
-        return max(map(int, re.findall(pattern, log)))
-
-    return Compiled(
-        ptx,
-        cubin,
-        registers=largest(r"Used (\d+) registers"),
-        spilled_bytes=largest(r"(\d+) bytes spill"),
-        stack_bytes=largest(r"(\d+) bytes stack frame"),
-        static_shared_bytes=sum(map(int, re.findall(r"(\d+) bytes smem", log))),
-        log=log,
-    )
+def compile_kernel(
+    kernel: Kernel, architecture: int, fault: tuple[str, str] | None = None
+) -> Compiled:
+    """From the text and the options that CuPy would use. A `fault` replaces some of the text."""
+    text = source.specialised(kernel)
+    text = text.replace(*fault) if fault else text
+    return compile_text(text, (*source.OPTIONS, *CUPY_OPTIONS), architecture)

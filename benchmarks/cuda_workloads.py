@@ -31,6 +31,6 @@ def as_call(workload: Workload) -> tuple[Callable[..., Any], dict[str, Any]]:
 
 
 def plan_workload(
-    workload: Workload, precision: str, architecture: int, tuned: bool = True
+    workload: Workload, precision: str, architecture: int, **options: bool
 ) -> tuple[Planned, Planned]:
-    return plan_call(*as_call(workload), precision, architecture, tuned)
+    return plan_call(*as_call(workload), precision, architecture, **options)

@@ -70,7 +70,7 @@ class Tally(NamedTuple):
 
 
 def run(start: Start, regions: Sequence[Region], backwards: bool = False) -> None:
-    """Runs every block on this process's memory. `backwards` turns the order of blocks and warps."""
+    """Runs every block on this process's memory. `backwards` reverses blocks and warps."""
     _execute(start, regions, range(start.blocks)[:: -1 if backwards else 1], False, backwards)
 
 

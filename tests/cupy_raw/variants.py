@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 import pacx
+from benchmarks.cuda_machine import run_schedule
 from pacx import api
 from pacx.kernels.cupy_raw.plan import choice
 from pacx.kernels.cupy_raw.plan.arguments import Layout
@@ -161,4 +162,9 @@ def _on_host(schedule, arrays, target, **options):
     runner([array.array.ctypes.data for array in arrays], None)
 
 
-RIGS = {"host": _on_host}
+def _as_machine_code(schedule, arrays, target, **options):
+    addresses = {array.layout.name: array.array.ctypes.data for array in arrays}
+    run_schedule(schedule, [array.layout for array in arrays], addresses, **options)
+
+
+RIGS = {"machine": _as_machine_code, "host": _on_host}

@@ -1,0 +1,65 @@
+"""A case's launches, as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from benchmarks.cuda_cost import h100
+from benchmarks.cuda_cost.steps import Case, LaunchCost, Step
+
+COLUMNS = ("floor", "busiest", *h100.PIPES, "L2", "regs", "KB", "warps", "waves", "loop KB")
+
+
+def table(case: Case, steps: dict[str, Step]) -> Iterator[str]:
+    """A row for each launch, with times in microseconds, and then the sums."""
+    width = max(len(launch.name) for step in steps.values() for launch in step.launches) + 2
+    yield f"\n{case.workload.name}, {case.precision}, {case.layout}"
+    yield " " * width + "".join(f"{column:>8}" for column in COLUMNS) + "  passes the limit on"
+    for direction, step in steps.items():
+        for launch in step.launches:
+            cells = "".join(f"{cell:>8}" for cell in _cells(launch))
+            passed = ", ".join(step.blind_spots(launch))
+            yield f"  {launch.name:{width - 2}}{cells}  {passed}".rstrip()
+        yield f"{direction} by {step.variant}: {step.floor:.1f}"
+    if "forward" not in steps:
+        return
+    for mode, count in (("forward", 1), ("train", 2))[: len(steps)]:
+        parts = list(steps.values())[:count]
+        roofline, bound = case.roofline(parts)
+        floor = sum(step.floor for step in parts)
+        yield f"=> {mode}: floor {floor:.1f}, roofline {roofline:.1f} ({bound})"
+
+
+def _cells(launch: LaunchCost) -> list[object]:
+    compiled = launch.start.compiled
+    return [
+        f"{launch.floor:.1f}",
+        launch.busiest,
+        *[f"{launch.times[pipe]:.0f}" for pipe in h100.PIPES],
+        f"{h100.l2_time(launch.counts):.0f}",
+        compiled.registers,
+        f"{(launch.start.shared_bytes + compiled.static_shared_bytes) / 1024:.0f}",
+        launch.warps,
+        f"{launch.waves:.2f}",
+        f"{launch.counts.loop_bytes / 1024:.0f}",
+    ]
+
+
+def histogram(launch: LaunchCost) -> Iterator[str]:
+    opcodes = launch.counts.opcodes()
+    total = sum(opcodes.values())
+    yield f"\n{launch.name}: {total / 1e6:.2f} million warp instructions"
+    for opcode, issued in opcodes.items():
+        if issued >= total / 500:
+            yield f"  {opcode:32}{issued / 1e6:9.2f}{issued / total:7.1%}"
+    traffic = launch.counts.traffic._asdict()
+    yield "  " + ", ".join(f"{name} {count / 1e6:.2f}" for name, count in traffic.items())
+
+
+def listing(launch: LaunchCost) -> Iterator[str]:
+    """The instructions that ran, each with how often the average warp issued it."""
+    warps = launch.start.blocks * launch.start.threads / 32
+    yield f"\n{launch.name}: line, issues a warp, instruction"
+    for line, issued in enumerate(launch.counts.issued):
+        if issued:
+            yield f"{line:6}{issued / warps:9.2f}  {launch.counts.instructions[line]}"

@@ -1,0 +1,130 @@
+"""The floor of a workload's forward and backward, launch by launch."""
+
+from __future__ import annotations
+
+from math import ceil, prod
+from typing import NamedTuple
+
+from benchmarks.cuda_cost import h100
+from benchmarks.cuda_cost.counts import Counts, count_launch
+from benchmarks.cuda_machine import without_memory
+from benchmarks.cuda_offline import Planned
+from benchmarks.cuda_workloads import plan_workload
+from benchmarks.machine_code.interpreter import ARCHITECTURE, MachineError, Start
+from pacx.bench.workloads import Workload
+from pacx.kernels.cupy_raw import layouts_of
+from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES
+
+# A floor does not see latency, instruction fetch, L2 or idle multiprocessors. Within these limits
+# they should not decide a launch's time.
+LEAST_WARPS, LEAST_WAVE_FILL, MOST_L2, MOST_LOOP_BYTES = 8, 0.8, 1.2, 48 * 1024
+MINOR_SHARE = 0.05  # of its step's floor: a launch below it is not held to the limits
+
+
+class LaunchCost(NamedTuple):
+    name: str
+    start: Start
+    counts: Counts
+    times: dict[str, float]  # microseconds, by pipe
+
+    @property
+    def floor(self) -> float:
+        return max(self.times.values())
+
+    @property
+    def busiest(self) -> str:
+        return max(self.times, key=self.times.__getitem__)
+
+    @property
+    def warps(self) -> int:
+        """How many a multiprocessor holds, if the grid has enough."""
+        blocks = min(h100.resident(self.start), ceil(self.start.blocks / h100.MULTIPROCESSORS))
+        return blocks * ceil(self.start.threads / 32)
+
+    @property
+    def waves(self) -> float:
+        return self.start.blocks / (h100.MULTIPROCESSORS * h100.resident(self.start))
+
+    def blind_spots(self) -> list[str]:
+        """The limits that it passes."""
+        passed = {
+            "spills": self.counts.spills_in_loops > 0,
+            "warps": self.warps < LEAST_WARPS,
+            "waves": self.waves / ceil(self.waves) < LEAST_WAVE_FILL,
+            "L2": h100.l2_time(self.counts) > MOST_L2 * self.floor,
+            "loop": self.counts.loop_bytes > MOST_LOOP_BYTES,
+        }
+        return [name for name, is_passed in passed.items() if is_passed]
+
+
+class Step(NamedTuple):
+    """Forward, or backward."""
+
+    variant: str
+    launches: list[LaunchCost]
+    least_bytes: int  # each of the call's arrays once
+
+    @property
+    def floor(self) -> float:
+        return sum(launch.floor for launch in self.launches)
+
+    def blind_spots(self, launch: LaunchCost) -> list[str]:
+        return launch.blind_spots() if launch.floor >= MINOR_SHARE * self.floor else []
+
+
+class Case(NamedTuple):
+    workload: Workload
+    dtype: str  # of `x`
+    layout: str  # of every picture: "contiguous" or "channels_last"
+    tuned: bool = True
+    allow_tf32: bool = True  # in convolutions, as in PyTorch
+
+    @property
+    def precision(self) -> str:
+        tf32 = self.allow_tf32 and self.dtype == "float32" and self.workload.operator != "pool"
+        return "tf32" if tf32 else self.dtype
+
+    def step(self, backward: bool) -> Step:
+        options = {"channels_last": self.layout == "channels_last", "tuned": self.tuned}
+        plans = plan_workload(self.workload, self.precision, ARCHITECTURE, **options)
+        return count_step(plans[backward])
+
+    def roofline(self, steps: list[Step]) -> tuple[float, str]:
+        """The microseconds that any kernels need for forward, or for it and backward; and why.
+
+        Exponentials are priced on their own unit, and products on tensor cores where they may be.
+        """
+        workload = self.workload._replace(size=self.workload.gpu_size)
+        train = len(steps) > 1
+        products = 2 * workload.products * (3 if train else 1)
+        many_channels = workload.operator != "pool" or workload.channels >= 16
+        on_tensor_cores = products * (many_channels and self.precision != "float32")
+        lanes_per_us = 32 * h100.MULTIPROCESSORS * h100.CLOCKS_PER_US
+        # Where K is symmetric, two taps share an exponential.
+        exponentials = workload.products / workload.channels / 2 * bool(workload.guide_channels)
+        if workload.operator != "pool":
+            exponentials /= workload.channels
+        return max(
+            (sum(step.least_bytes for step in steps) / h100.MEMORY_BYTES_PER_US, "memory"),
+            (
+                on_tensor_cores / h100.TENSOR_FLOPS_PER_US * (1 + (self.precision == "tf32")),
+                "tensor",
+            ),
+            (
+                (workload.flops(train) - on_tensor_cores) / 2 / h100.RATES["fma"] / lanes_per_us,
+                "fma",
+            ),
+            (exponentials / h100.RATES["mufu"] / lanes_per_us, "mufu"),
+        )
+
+
+def count_step(planned: Planned) -> Step:
+    launches, layouts = [], layouts_of(planned.buffers)
+    for launch, start, regions in without_memory(planned.plan, layouts):
+        try:
+            counts = count_launch(start, regions)
+        except MachineError as error:
+            raise MachineError(f"{launch.kernel.name}: {error}") from None
+        launches.append(LaunchCost(launch.kernel.name, start, counts, h100.pipe_times(counts)))
+    least = sum(prod(array.shape) * ITEM_BYTES[array.dtype] for array in layouts)
+    return Step(planned.plan.variant, launches, least)

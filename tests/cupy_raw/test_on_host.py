@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pacx
-from pacx.kernels.cupy_raw.plan import builder, tiles
+from pacx.kernels.cupy_raw.plan import builder, conv, tiles
 from pacx.kernels.cupy_raw.plan.schedule import Target
 from pacx.testing import assert_matches_reference
 from tests import targets
@@ -176,6 +176,19 @@ def test_more_numbers_than_one_launch_carries():
     affinity = pacx.Gaussian(rng.uniform(10, 30, 300).tolist())
     arguments = {"guide": rng.standard_normal((1, 300, 4)), "kernel_size": 3, "affinity": affinity}
     compare(HostBackend(), pacx.adapting_kernel, arguments)
+
+
+def test_a_weights_gradient_from_one_block_keeps_its_digits(monkeypatch):
+    """Equal terms are all rounded the same way, so one running sum would be 1e-3 off."""
+    monkeypatch.setattr(conv, "BUSY_BLOCKS", 1)
+    x = np.full((1, 1, 2**17), 0.1, np.float32)
+    arguments = {"kernel": np.ones((1, 1, 1, 2**17), np.float32), "wrt": ("weight", "bias")}
+    weight, bias = np.ones((1, 1, 1), np.float32), np.ones(1, np.float32)
+    with installed(HostBackend()) as name:
+        _, pullback = pacx.vjp(pacx.conv, x, None, weight, bias, **arguments, backend=name)
+        found = pullback(x)
+    np.testing.assert_allclose(found["weight"], 0.01 * 2**17, rtol=5e-5)
+    np.testing.assert_allclose(found["bias"], 0.1 * 2**17, rtol=5e-6)
 
 
 def test_a_long_sum_is_split():

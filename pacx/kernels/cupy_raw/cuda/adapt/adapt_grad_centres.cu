@@ -22,7 +22,8 @@ LARGE_KERNEL adapt_grad_centres(Extent extent, Field heads, Guide guide, Stack<c
   Real s[MAX_SLOTS];
   Affinities affinities(tile, guide, s);
   const auto at = [&](const Stack<const Real>& stack, const Tap& tap) {
-    return stack(n, head, tap.index, tap.output);
+    return KEEP_ABSENT && tile.inside(tap.row) ? stack(n, head, tap.index, tap.output)
+                                               : tap.read(stack, n, head);
   };
 
   Real mean[MAX_ROWS], gain[MAX_ROWS];

@@ -21,8 +21,7 @@ KERNEL adapt_grad_neighbours(Extent extent, Field heads, Guide guide, Stack<cons
   EACH_CHUNK(chunk) {
     bool used[MAX_ROWS] = {};  // an input that no tap reads may be NaN, and must not spread
     tile.for_each_tap(chunk, [&](const Tap& tap) {
-      const Real value = slope(n, tile.head, tap.index, tap.output);
-      s[tap.slot] = tap.present ? value : 0;
+      s[tap.slot] = tap.read(slope, n, tile.head);
       used[tap.row] |= tap.present;
     });
     ROLLED for (Index done = 0; done < Index(guide.channels); done += PLANES) {

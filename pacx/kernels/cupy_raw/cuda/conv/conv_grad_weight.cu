@@ -7,6 +7,9 @@
 // is whole in only one phase, so each element of a copy has one writer.
 #include "dense.cuh"
 
+// Sums leave the registers after so many steps: a longer running sum would lose digits.
+constexpr int RUN_STEPS = 128;
+
 struct WeightCopies {
   Real* data;
   Field copy, group, output, input;  // strides
@@ -30,33 +33,37 @@ KERNEL conv_grad_weight(Extent extent, Field column_tiles, Field splits, Field s
   const int share = HEIGHT / WARPS, first_row = warp() * share;  // of grad_y, for this warp to load
   const int loaded = OUTPUTS % HEIGHT == 0 ? share : outputs - first_row;
 
-  Strip<Stored, MAX_HEIGHT / WARPS> grad;
-  AdaptedStrip strip;
-  Product product;
-  product.run(
-      steps,
-      [&](Index step) {
-        Pixel pixel(extent, residue, (split * Index(steps) + step) * WARP + lane());
-        const int count = pixel.inside ? loaded : 0;
-        const Index first = group * OUTPUTS + row + first_row;
-        grad.fetch(grad_y, pixel.item, first, pixel.position, count, share);
-        pixel.inside &= busy;
-        strip.fetch(extent, phase, x, mask, kernel, pixel, u, group, slab);
-      },
-      [&] {
-        UNROLL for (int o = 0; o < share; ++o)
-          convert(grad[o], row_tile()[(first_row + o) * LINE + lane()]);
-        // Columns past SLAB hold anything, and so do their sums, which are dropped.
-        UNROLL for (int c = 0; c < SLAB; ++c) convert(strip[c], column_tile()[c * LINE + lane()]);
-      },
-      [](Index) {});
-
   const Index input = slab * SLAB + lane();
   const int count = busy && lane() < SLAB && input < INPUTS ? outputs : 0;
   const Index offset = split * Index(copies.copy) + group * Index(copies.group) +
                        input * Index(copies.input) + flatten(phase.tap(u), WINDOW);
-  product.drain([&](int o, const Real* sums) {
-    UNROLL for (int i = 0; i < PIECE; ++i)
-      if (o + i < count) copies.data[offset + (row + o + i) * Index(copies.output)] = sums[i];
-  });
+
+  ROLLED for (Index done = 0; done < Index(steps); done += RUN_STEPS) {
+    Strip<Stored, MAX_HEIGHT / WARPS> grad;
+    AdaptedStrip strip;
+    Product product;
+    product.run(
+        at_most(RUN_STEPS, steps - done),
+        [&](Index step) {
+          Pixel pixel(extent, residue, (split * Index(steps) + done + step) * WARP + lane());
+          const Index first = group * OUTPUTS + row + first_row;
+          grad.fetch(grad_y, pixel.item, first, pixel.position, pixel.inside ? loaded : 0, share);
+          pixel.inside &= busy;
+          strip.fetch(extent, phase, x, mask, kernel, pixel, u, group, slab);
+        },
+        [&] {
+          UNROLL for (int o = 0; o < share; ++o)
+            convert(grad[o], row_tile()[(first_row + o) * LINE + lane()]);
+          // Columns past SLAB hold anything, and so do their sums, which are dropped.
+          UNROLL for (int c = 0; c < SLAB; ++c)
+            convert(strip[c], column_tile()[c * LINE + lane()]);
+        },
+        [](Index) {});
+    Real* const copy = copies.data + offset + opaque_zero();
+    product.drain([&](int o, const Real* sums) {
+      Real* cell = copy + (row + o) * Index(copies.output);
+      UNROLL for (int i = 0; i < PIECE; ++i, cell += copies.output)
+        if (o + i < count) write(*cell, sums[i], done > 0);
+    });
+  }
 }

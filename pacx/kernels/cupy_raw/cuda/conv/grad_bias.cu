@@ -5,7 +5,7 @@ KERNEL grad_bias(Image<const Stored> grad_y, Field pixels, Field splits, Partial
   Index channel = block_index();
   const Index split = take(channel, splits);
   if (channel >= Index(partials.columns)) return;
-  Real sum = 0;
+  LongSum sum;
   _Pragma("unroll 4")
   for (Index pixel = split * THREADS + threadIdx.x; pixel < Index(pixels);
        pixel += Index(splits) * THREADS) {

@@ -133,6 +133,20 @@ template <class T> DEVICE void write(T& cell, Real value, bool add) {
   narrow(add ? value + widen(cell) : value, cell);
 }
 
+// A running sum stops growing once its terms are below its last digit. This one sums RUN terms
+// at a time, and then the runs.
+struct LongSum {
+  static constexpr int RUN = 256;
+  Real runs = 0, run = 0;
+  int terms = 0;
+
+  DEVICE void operator+=(Real term) {
+    run += term;
+    if (++terms == RUN) runs += run, run = 0, terms = 0;
+  }
+  DEVICE operator Real() const { return runs + run; }
+};
+
 // Sums over pixels, a row for each warp, that sum_rows then adds in a fixed order.
 struct Partials {
   Real* data;

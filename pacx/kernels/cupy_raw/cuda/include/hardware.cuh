@@ -104,6 +104,13 @@ template <class T> struct Loaded<T, 2> {
   DEVICE T get() const { return {static_cast<unsigned short>(bits)}; }
 };
 
+// What depends on this is not computed ahead of a loop, to be kept in registers throughout it.
+DEVICE int opaque_zero() {
+  int zero = 0;
+  asm volatile("" : "+r"(zero));
+  return zero;
+}
+
 DEVICE float widen(float value) { return value; }
 DEVICE double widen(double value) { return value; }
 DEVICE float widen(BFloat16 value) { return __uint_as_float(unsigned(value.bits) << 16); }

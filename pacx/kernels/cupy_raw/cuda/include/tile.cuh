@@ -31,8 +31,13 @@ struct Tap {
   int slot, row;  // in the thread's registers
   int cell;       // in the thread's view of a plane
   Point index;    // in the window
-  Point output;   // where K has this tap; one that exists, so that loads need no condition
+  Point output;   // where K has this tap
   bool present;
+
+  // Scratch memory may be unwritten at an absent tap, so that is not read.
+  DEVICE Real read(const Stack<const Real>& stack, Index n, Index head) const {
+    return present ? stack(n, head, index, output) : 0;
+  }
 };
 
 struct Place {
@@ -107,12 +112,8 @@ struct Tile : Place {
       return (a == 1) * row * POSITION_CELLS[a] + offset[a] * TAP_CELLS[a];
     });
     const Point source = phase.source(extent, position(row), u);
-    const Point output = per_axis([&](int a) {
-      if (ADJOINT) return unsigned(source[a]) < unsigned(extent.source[a]) ? source[a] : 0;
-      return position(row)[a] < int(extent.own[a]) ? position(row)[a] : position(0)[a];
-    });
-    return {flatten(offset, CHUNK) * ROWS + row, row, flatten(cell, PATCH), phase.tap(u), output,
-            bool(inside(row) & within(source, extent.source))};
+    return {flatten(offset, CHUNK) * ROWS + row, row, flatten(cell, PATCH), phase.tap(u),
+            ADJOINT ? source : position(row), bool(inside(row) & within(source, extent.source))};
   }
 
   // Rows that read the same cell through different taps share one load, once this is unrolled.

@@ -31,8 +31,7 @@ KERNEL pool(Extent extent, Field heads, Field channels, Guide guide, Stack<const
   const auto fetch_taps = [&](int chunk) {
     if (GUIDED) affinities.compute(chunk);
     else tile.for_each_tap(chunk, [&](const Tap& tap) {
-      const Real value = UNIFORM ? 1 : kernel(n, tile.head, tap.index, tap.output);
-      k[tap.slot] = tap.present ? value : 0;
+      k[tap.slot] = UNIFORM ? tap.present : tap.read(kernel, n, tile.head);
     });
     if (WEIGHTED) tile.for_each_tap(chunk, [&](const Tap& tap) {
       k[tap.slot] *= weight[flatten(tap.index, WINDOW)];

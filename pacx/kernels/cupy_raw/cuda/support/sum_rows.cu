@@ -13,12 +13,13 @@ KERNEL sum_rows(const Real* table, Field rows, Field pitch, Field columns, Field
   if (block * Index(width) >= Index(leap)) return;
   for (Index first = block * Index(width); first < Index(columns); first += Index(leap)) {
     const Index column = first + thread % int(width);
-    Real sum = 0;
+    LongSum share;
     if (column < Index(columns))
       _Pragma("unroll 4")
       for (Index row = split * depth + thread / int(width); row < Index(rows);
            row += Index(splits) * depth)
-        sum += table[row * Index(pitch) + column];
+        share += table[row * Index(pitch) + column];
+    Real sum = share;
     for (int half = THREADS / 2; half >= int(width); half /= 2) {
       sums[thread] = sum;
       __syncthreads();

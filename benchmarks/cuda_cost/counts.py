@@ -15,8 +15,8 @@ from benchmarks.machine_code.interpreter import Region, Start, Tally, Traffic
 from benchmarks.machine_code.listing import INSTRUCTION_BYTES, Instruction, listing
 
 SECTOR_BYTES = 32
-# A sample grows through these sizes until it has issued enough instructions.
-SAMPLE_SIZES, ENOUGH_ISSUED = (4, 12, 36, 108), 1_000_000
+# A sample grows through these sizes until its mean is sure, or it has run too many instructions.
+SAMPLE_SIZES, STANDARD_ERROR, MOST_ISSUED = (12, 36, 108, 324), 0.01, 15_000_000
 PERIOD = 12
 GOLDEN = (5**0.5 - 1) / 2
 # A launch that seems to touch this much of an array touches all: the rest is the sample's error.
@@ -62,32 +62,29 @@ def sample(blocks: int, size: int) -> list[int]:
 
 
 def count_launch(start: Start, regions: Sequence[Region]) -> Counts:
-    settings = (interpreter.version(), SAMPLE_SIZES, ENOUGH_ISSUED, sample(1000, PERIOD))
+    settings = (interpreter.version(), SAMPLE_SIZES, STANDARD_ERROR, MOST_ISSUED, sample(1000, 12))
     key = (settings, digest(start.compiled.cubin), start[1:], regions)
-    blocks, tallies = cached("counts", key, lambda: _run_sample(start, regions))
+    blocks, tally = cached("counts", key, lambda: _run_sample(start, regions))
     scale = start.blocks / blocks
-
-    def total(field: str) -> NDArray[np.float64]:
-        return scale * np.sum([getattr(tally, field) for tally in tallies], axis=0, dtype=float)
-
     sizes = np.array([region.end - region.begin for region in regions], float)[:, None]
-    moved = SECTOR_BYTES * total("sectors")
+    moved = SECTOR_BYTES * scale * tally.sectors
     return Counts(
         listing(start.compiled.cubin).instructions,
-        total("issued"),
-        total("repeated") > 0,
-        Traffic(*total("traffic").tolist()),
+        scale * tally.issued,
+        tally.repeated > 0,
+        Traffic(*[scale * float(count) for count in tally.traffic]),
         memory_bytes=float(np.where(moved > NEARLY_ALL * sizes, sizes, moved).sum()),
     )
 
 
-def _run_sample(start: Start, regions: Sequence[Region]) -> tuple[int, list[Tally]]:
-    done, tallies = 0, []
+def _run_sample(start: Start, regions: Sequence[Region]) -> tuple[int, Tally]:
+    tallies: list[Tally] = []
     for size in SAMPLE_SIZES:
-        if start.blocks <= max(size, PERIOD):
-            return start.blocks, [interpreter.count(start, regions, range(start.blocks))]
-        tallies.append(interpreter.count(start, regions, sample(start.blocks, size)[done:]))
-        done = size
-        if sum(tally.issued.sum() for tally in tallies) >= ENOUGH_ISSUED:
+        if start.blocks <= size:
+            return start.blocks, interpreter.count(start, regions, range(start.blocks))
+        blocks = sample(start.blocks, size)[len(tallies) :]
+        tallies += [interpreter.count(start, regions, [block]) for block in blocks]
+        issued = np.array([tally.issued.sum() for tally in tallies], float)
+        if issued.std() <= STANDARD_ERROR * issued.mean() * size**0.5 or issued.sum() > MOST_ISSUED:
             break
-    return done, tallies
+    return len(tallies), Tally(*[np.sum(field, axis=0) for field in zip(*tallies, strict=True)])

@@ -113,7 +113,7 @@ def _execute(
     table = np.array([(*region, 0, 0) for region in regions], np.uint64).reshape(-1, 5)
     issued, repeated = np.zeros(len(instructions), np.uint64), np.zeros(len(instructions), bool)
     job = _Job(
-        "\n".join("\t".join((i.guard, i.opcode, *i.operands)) for i in instructions).encode(),
+        _lines(start.compiled.cubin),
         tuple(banks),
         tuple(map(len, banks)),
         start.threads,
@@ -126,6 +126,12 @@ def _execute(
     if failure := _core()(ctypes.byref(job)):
         raise MachineError(failure.decode().replace("\t", " "))
     return Tally(issued, repeated, Traffic(*job.traffic), table[:, 3:])
+
+
+@cache
+def _lines(cubin: bytes) -> bytes:
+    lines = ["\t".join((i.guard, i.opcode, *i.operands)) for i in listing(cubin).instructions]
+    return "\n".join(lines).encode()
 
 
 @cache

@@ -1,0 +1,77 @@
+"""Tuned pooling of many channels, beyond what holds for every variant."""
+
+import numpy as np
+import pytest
+
+import pacx
+from pacx.kernels.cupy_raw.plan.tuned.pool_many_channels import VARIANT
+from pacx.kernels.cupy_raw.plan.variant import Sample
+from tests.cupy_raw.variants import check
+
+exhaustive = pytest.mark.exhaustive
+
+
+def guided(shape, guides, window, last=False, guide_batch=None, **options):
+    shapes = {"x": shape, "guide": (guide_batch or shape[0], guides, *shape[2:])}
+    options = {"kernel_size": window, "padding": "same", "normalize": True, **options}
+    return Sample("pool", shapes, options, channels_last=last)
+
+
+def given(shape, heads, window, padding, last=False):
+    size = np.add(shape[2:], 2 * np.array(padding)) - window + 1
+    shapes = {"x": shape, "kernel": (1, heads, *window, *size.tolist())}
+    return Sample("pool", shapes, {"kernel_size": window, "padding": padding}, channels_last=last)
+
+
+LEARNED = pacx.Gaussian(np.array([0.7, 1.0, 2.0]), np.array(2.0))
+CASES = {
+    "aligned rows": (guided((1, 72, 18, 40), 9, 7), {}),
+    "aligned cells": (guided((1, 40, 17, 34), 12, 7, last=True), {}),
+    "ragged rows": (guided((2, 17, 5, 35), 3, 5, guide_batch=1, affinity=LEARNED), {}),
+    "ragged cells": (guided((1, 19, 18, 7), 5, 3, last=True, normalize=False), {"offset": 1}),
+    "shared out": (guided((1, 136, 4, 8), 1, 3, padding=(0, 1)), {"capability": 80}),
+    "the smallest card": (guided((1, 16, 10, 16), 8, 9), {"capability": 86}),
+    "the largest window": (guided((1, 16, 17, 9), 4, 9, last=True), {}),
+    "heads and an even window": (given((2, 24, 6, 37), 2, (2, 4), (1, 3), last=True), {}),
+    "no padding": (given((1, 8, 9, 16), 1, (5, 9), (0, 0)), {}),
+}
+
+
+@exhaustive
+@pytest.mark.parametrize("precision", ["bfloat16", "float32"])
+@pytest.mark.parametrize("case", CASES)
+def test_both_directions_match_the_reference(case, precision):
+    sample, where = CASES[case]
+    assert check(VARIANT, sample, precision, **where).variants == [VARIANT.name] * 2
+
+
+@pytest.mark.parametrize("name", ["x", "guide"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("number", [0, pytest.param(1, marks=exhaustive)])
+def test_the_bands_zeros_spread_nothing(number, value, name):
+    def edit(arguments):
+        arguments[name][0, 1, 4, 31] = arguments[name][0, -1, 0, 0] = value
+
+    checked = check(VARIANT, VARIANT.samples[number], "bfloat16", edit=edit)
+    assert 0 < np.mean(~np.isfinite(checked.results["y"])) < 0.05
+
+
+def test_a_spread_nan_is_caught():
+    def edit(arguments):
+        arguments["x"][0, 1, 4, 31] = np.nan
+
+    fault = ("if (spoilt & 0x7fff7fff)", "if (false)")
+    with pytest.raises(AssertionError, match="y is inf off"):
+        check(VARIANT, VARIANT.samples[0], "bfloat16", edit=edit, wrt=(), fault=fault)
+
+
+def test_a_late_wait_is_caught():
+    fault = ("wait_copies<SLOTS - 2>", "wait_copies<SLOTS - 1>")
+    with pytest.raises(AssertionError, match="y is inf off"):
+        check(VARIANT, VARIANT.samples[0], "bfloat16", wrt=(), fault=fault)
+
+
+@pytest.mark.parametrize("name", ["x", "guide"])
+def test_a_gradient_has_the_same_bits_alone(name):
+    every, alone = (check(VARIANT, VARIANT.samples[0], "bfloat16", wrt=w) for w in (None, [name]))
+    np.testing.assert_equal(alone.results[f"grad_{name}"], every.results[f"grad_{name}"])

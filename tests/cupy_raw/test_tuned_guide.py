@@ -1,0 +1,157 @@
+"""The tuned guide stage by itself: K in memory, and the gradients that given slopes lead to."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+
+import pacx
+from pacx import api
+from pacx.kernels.cupy_raw.plan.builder import Builder
+from pacx.kernels.cupy_raw.plan.schedule import Target
+from pacx.kernels.cupy_raw.plan.tuned.guide import TunedGuide
+from pacx.spec.checks.arrays import check_shapes
+from tests.cupy_raw.variants import RIGS, TOLERANCES, _error, _Placed
+
+exhaustive = pytest.mark.exhaustive
+LEARNED = pacx.Gaussian(np.array([0.7, 1.0, 2.0, 1.5, 0.9]), np.array([2.0, 3.0]))
+UP = {"transposed": True, "stride": 2}
+
+
+def tap_places(geometry, by_input):
+    """For each tap: its index, its present outputs, and their places in a stack."""
+    for number, tap in enumerate(product(*map(range, geometry.window))):
+        outputs, places = [], []
+        for axis, t in zip(geometry.axes, tap, strict=True):
+            q = np.arange(axis.output)
+            i, fraction = np.divmod(q + t * axis.dilation - axis.pad, axis.up)
+            present = (fraction == 0) & (i >= 0) & (i < axis.input)
+            outputs.append(q[present])
+            places.append((i if by_input else q // axis.up)[present])
+        yield (slice(None), 0, *tap, *np.ix_(*outputs)), (slice(None), number, *np.ix_(*places))
+
+
+def check_stage(shape, options, *, dtype="float32", by_input=False, edit=None, rig="host", **where):
+    last, offset = where.pop("channels_last", False), where.pop("offset", 0)
+    target = Target(where.pop("capability", 90))
+    rng = np.random.default_rng(0)
+    guide = (rng.standard_normal(shape) / shape[1] ** 0.5).astype(np.float32).astype(np.float64)
+    if edit:
+        edit(guide)
+    call = api.bind(pacx.adapting_kernel, (guide,), options)
+    problem = check_shapes(call.options, {name: a.shape for name, a in call.arrays.items()})
+    kernel, pullback = pacx.vjp(pacx.adapting_kernel, guide, **options, backend="reference")
+
+    def place(name, shape, values=None):
+        return _Placed(name, shape, "float32", last and "guide" in name, offset, values)
+
+    arrays = {name: place(name, a.shape, a) for name, a in call.arrays.items()}
+    arrays |= {f"grad_{name}": place(f"grad_{name}", a.shape) for name, a in call.arrays.items()}
+    arrays["grad_y"] = place("grad_y", (1,))
+    misaligned = [name for name, array in arrays.items() if array.start % 16]
+    builder = Builder(problem, [array.layout for array in arrays.values()], target, misaligned)
+    assert TunedGuide.serves(builder)
+
+    class Watched(TunedGuide):
+        def stack(self, name, dtype, by_input=False):
+            shape = super().stack(name, dtype, by_input).shape
+            arrays[name] = _Placed(name, shape, dtype, False, 0, None)
+            return arrays[name].layout
+
+    stage = Watched(builder)
+    stored = stage.adapt(dtype)
+    stage.backward(stage.stack("slopes", dtype, by_input), by_input, stored)
+
+    grad_kernel, expected = np.zeros_like(kernel), np.zeros(stored.shape)
+    for taps, places in tap_places(problem.geometry, by_input):
+        grad_kernel[taps] = rng.standard_normal(kernel[taps].shape)
+        arrays["slopes"].array[places] = kernel[taps] * grad_kernel[taps]  # the rest stay NaN
+    for taps, places in tap_places(problem.geometry, by_input=False):
+        expected[places] = kernel[taps]
+    RIGS[rig](builder.finish("guide"), list(arrays.values()), target, **where)
+
+    truths = {f"grad_{name}": value for name, value in pullback(grad_kernel).items()}
+    for name, truth in {"kernel": expected, **truths}.items():
+        assert arrays[name].margins_are_whole()
+        assert _error(arrays[name].values(), truth) <= TOLERANCES[dtype], name
+
+
+def case(name, shape, options, quick=False, **where):
+    return pytest.param(shape, options, where, id=name, marks=() if quick else exhaustive)
+
+
+CASES = [
+    case("plain", (2, 9, 18, 35), {"kernel_size": 5, "padding": 2}, dtype="bfloat16"),
+    case(
+        "dilated and learned",
+        (1, 5, 37, 37),
+        {"kernel_size": 3, "dilation": (2, 34), "padding": (1, 34), "affinity": LEARNED},
+        quick=True,
+        channels_last=True,
+        offset=1,
+    ),
+    case(
+        "transposed",
+        (1, 12, 18, 70),
+        {"kernel_size": 3, "padding": 1, "output_padding": 1, "normalize": True, **UP},
+        quick=True,
+        channels_last=True,
+        by_input=True,
+    ),
+    case(
+        "transposed, odd and learned",
+        (2, 5, 19, 67),
+        {"kernel_size": 5, "padding": (1, 2), "normalize": True, "affinity": LEARNED, **UP},
+    ),
+    case(
+        "transposed by one",
+        (1, 2, 9, 9),
+        {"kernel_size": (3, 7), "transposed": True, "affinity": pacx.Gaussian([1, 2], 3.0)},
+        by_input=True,
+    ),
+    case(
+        "the largest window on the smallest card",
+        (1, 8, 11, 33),
+        {"kernel_size": 9, "normalize": True, "affinity": pacx.Gaussian(np.array(0.8))},
+        channels_last=True,
+        capability=86,
+        dtype="float16",
+    ),
+    case("one pixel", (3, 1, 1, 1), {"kernel_size": 3, "padding": 1, "normalize": True}),
+]
+
+
+@pytest.mark.parametrize(("shape", "options", "where"), CASES)
+def test_k_and_the_gradients_match_the_reference(shape, options, where):
+    check_stage(shape, options, **where)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize(("shape", "options", "where"), CASES[:4])
+def test_a_value_that_is_not_finite_reaches_what_it_does_in_the_reference(
+    shape, options, where, value
+):
+    def edit(guide):
+        guide[0, 1, 4, 32] = guide[0, 2, 9, 1] = value
+
+    check_stage(shape, options, edit=edit, **where)
+
+
+@pytest.mark.parametrize(("shape", "options", "where"), CASES[:4])
+def test_coordinates_near_ten_thousand_lose_no_digits(shape, options, where):
+    def edit(guide):
+        guide[...] = (guide + 1e4).astype(np.float32)
+
+    check_stage(shape, options, edit=edit, **where)
+
+
+@pytest.mark.parametrize(("shape", "options", "where"), CASES[:2])
+def test_a_huge_outlier_costs_its_neighbours_no_digits(shape, options, where):
+    check_stage(shape, options, edit=lambda guide: guide.put(300, 2.0**100), **where)
+
+
+@exhaustive
+@pytest.mark.parametrize("sigma", [2.0**-70, 2.0**70])
+def test_the_guides_scale_does_not_matter(sigma):
+    options = {"kernel_size": 3, "affinity": pacx.Gaussian(sigma)}
+    check_stage((1, 2, 5, 5), options, edit=lambda guide: np.multiply(guide, sigma, out=guide))

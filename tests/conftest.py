@@ -2,8 +2,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import targets
+from tests.selection import deselect
 
-collect_ignore = ["gpu"]  # `make test-gpu` names that folder
+collect_ignore = ["gpu"]  # it needs a card or the virtual GPU, and so a run of its own
 
 settings.register_profile(
     "quick",
@@ -25,9 +26,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("exhaustive"):
-        left_out = [item for item in items if item.get_closest_marker("exhaustive")]
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
-        config.hook.pytest_deselected(items=left_out)
+        deselect(config, items, "exhaustive")
 
 
 @pytest.fixture(scope="session", params=targets.required())

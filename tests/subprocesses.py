@@ -7,11 +7,19 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+VIRTUAL_GPU = (sys.executable, "-m", "tests.virtual_gpu")
 
 
 def run(*command, **variables):
     environment = {**os.environ, **variables}
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+def run_on_virtual_gpu(*arguments, **variables):
+    """The output of a program that must succeed: a script, `-m` or `-c`, after any options."""
+    done = run(*VIRTUAL_GPU, *map(str, arguments), **variables)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def run_pytest(*arguments, **variables):

@@ -1,4 +1,4 @@
-"""What the NVIDIA driver says of this machine. It needs no package, so it can explain them all."""
+"""The NVIDIA driver itself. It needs no package, so it can explain them all, and serve them all."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Driver(NamedTuple):
     error: str = ""  # why there are none
 
 
-class _Failure(Exception):
+class _Failure(RuntimeError):
     pass
 
 
@@ -50,6 +50,43 @@ def probe() -> Driver:
     return Driver(cuda, cards, "" if cards else _NO_GPU)
 
 
+class entered:
+    """`with entered(1):` makes that GPU current for CuPy, Numba and torch alike.
+
+    Their own ways of leaving a device set the one before, which in a new thread is cuda:0, and so
+    make a context there, of some hundred megabytes. This touches no other device.
+    """
+
+    __slots__ = ("_ordinal", "_pushed")
+
+    def __init__(self, ordinal: int) -> None:
+        self._ordinal = ordinal
+
+    def __enter__(self) -> None:
+        library, current = _load(), ctypes.c_int(-1)
+        library.cuCtxGetDevice(ctypes.byref(current))  # fails in a thread with no context
+        self._pushed = False
+        if current.value != self._ordinal:
+            _call(library, "cuCtxPushCurrent_v2", _primary_context(self._ordinal))
+            # No context means cuda:0 to the libraries, and CuPy sets it only once in a thread.
+            self._pushed = self._ordinal > 0 or current.value >= 0
+
+    def __exit__(self, *error: object) -> None:
+        if self._pushed:
+            _call(_load(), "cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+
+
+@cache
+def _primary_context(ordinal: int) -> ctypes.c_void_p:
+    """The one that every library shares."""
+    library, context = _load(), ctypes.c_void_p()
+    _call(library, "cuInit", 0)
+    device = _integer(library, "cuDeviceGet", ordinal)
+    _call(library, "cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    return context
+
+
+@cache
 def _load() -> Any:
     return ctypes.CDLL(_LIBRARY)
 

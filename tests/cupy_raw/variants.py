@@ -4,6 +4,7 @@ There every array's place is ours to choose, results included: each lies in a bu
 cell that nobody writes shows, and so does a write just outside.
 """
 
+import importlib
 from typing import NamedTuple
 
 import ml_dtypes
@@ -12,9 +13,11 @@ import numpy as np
 import pacx
 from benchmarks.cuda_machine import run_schedule
 from pacx import api
+from pacx.kernels.contract import Device
 from pacx.kernels.cupy_raw.plan import choice
 from pacx.kernels.cupy_raw.plan.arguments import Layout
 from pacx.kernels.cupy_raw.plan.schedule import Target
+from pacx.kernels.cupy_raw.run import launcher
 from pacx.spec.checks.arrays import check_shapes
 from tests.cupy_raw.host.runner import HostBackend
 
@@ -167,4 +170,17 @@ def _as_machine_code(schedule, arrays, target, **options):
     run_schedule(schedule, [array.layout for array in arrays], addresses, **options)
 
 
-RIGS = {"machine": _as_machine_code, "host": _on_host}
+def _through_cupy(schedule, arrays, target):
+    """For tests in tests/gpu, which run on the virtual GPU or on a card."""
+    cupy = importlib.import_module("cupy")
+    assert launcher.capability(0) >= target.capability
+    with cupy.cuda.using_allocator(None):  # a pool would hide a read of unwritten scratch
+        moved = [cupy.asarray(array.memory) for array in arrays]
+        addresses = [to.data.ptr + array.start for to, array in zip(moved, arrays, strict=True)]
+        context = importlib.import_module("pacx.adapters.cupy").ADAPTER.context(Device("cuda"))
+        launcher.Launcher(0, schedule, [array.layout.name for array in arrays])(addresses, context)
+    for source, array in zip(moved, arrays, strict=True):
+        source.get(out=array.memory)
+
+
+RIGS = {"machine": _as_machine_code, "host": _on_host, "virtual": _through_cupy}

@@ -1,15 +1,21 @@
-"""These tests need a GPU, so they are collected only when named: see `make test-gpu`.
+"""These tests need a GPU: `make test` runs them on the virtual one, and `make test-gpu` on a card.
+
+    python -m tests.virtual_gpu -m pytest tests/gpu
 
 They run on each `backend:framework` in PACX_TEST_BACKENDS. CuPy makes the streams for all.
 """
 
 import importlib
+import os
 
 import pytest
 
 from pacx import kernels
 from pacx.kernels import driver
-from tests import targets
+from tests import targets, virtual_gpu
+from tests.selection import deselect
+
+os.environ.setdefault("PACX_TEST_BACKENDS", "cupy_raw:cupy")
 
 
 def pytest_configure(config):
@@ -37,6 +43,17 @@ def pytest_ignore_collect(collection_path):
     if collection_path.name == "test_torch.py":
         return not any(name.endswith(":torch") for name in targets.required()) or None
     return None
+
+
+def pytest_collection_modifyitems(config, items):
+    deselect(config, items, "card" if virtual_gpu.is_running() else "virtual")
+
+
+@pytest.fixture(autouse=True)
+def _no_fault():
+    """A kernel's fault fails the test that caused it, and no other."""
+    yield
+    assert not (virtual_gpu.is_running() and virtual_gpu.take_fault())
 
 
 def pytest_generate_tests(metafunc):

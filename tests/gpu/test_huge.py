@@ -12,6 +12,8 @@ import pytest
 import pacx
 from pacx.testing import relative_error
 
+pytestmark = pytest.mark.card
+
 SIDE, COUNT = 2048, 513  # the last of COUNT pictures starts at element 2^31
 
 

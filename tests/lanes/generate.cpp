@@ -1,14 +1,14 @@
 // Prints tables.h from CuTe's traits, which are NVIDIA's own account of these layouts.
 #include <cstdio>
-#include <cute/tensor.hpp>
-
 #include <cute/atom/copy_traits_sm75.hpp>
 #include <cute/atom/mma_traits_sm80.hpp>
+#include <cute/tensor.hpp>
 
 using namespace cute;
 
 // `place` turns the index that CuTe gives a lane's value into a row and a column.
-template <class Place> void print_table(const char* name, const char* part, int values, Place place) {
+template <class Place>
+void print_table(const char* name, const char* part, int values, Place place) {
   std::printf("\ninline constexpr Cell %s%s[32][%d] = {\n", name, part, values);
   for (int lane = 0; lane < 32; ++lane) {
     for (int value = 0; value < values; ++value) {

@@ -1,0 +1,50 @@
+"""NumPy in place of Thrust's sort and cuRAND's generators, which CuPy has only as machine code."""
+
+import ctypes
+import importlib
+import math
+
+import numpy as np
+
+
+def install():
+    cupy = importlib.import_module("cupy")
+    runtime, generators = cupy.cuda.runtime, []
+
+    def sort(dtype, address, keys, shape):
+        memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+        rows = np.frombuffer(memory, dtype).reshape(shape)  # a device's memory is the host's
+        cupy.cuda.get_current_stream().launch_host_func(np.ndarray.sort, rows)
+
+    def create(method):
+        generators.append(np.random.default_rng())
+        return len(generators) - 1
+
+    def seed(generator, value):
+        generators[generator] = np.random.default_rng(int(value))
+
+    def drawing(dtype, draw):
+        def generate(generator, address, size, *parameters):
+            values = draw(generators[generator], size, *parameters).astype(dtype)
+            kind, stream = runtime.memcpyHostToDevice, cupy.cuda.get_current_stream().ptr
+            runtime.memcpyAsync(address, values.ctypes.data, values.nbytes, kind, stream)
+
+        return generate
+
+    def uniform(generator, size):
+        return 1 - generator.random(size)
+
+    def normal(generator, size, mean, deviation):
+        return generator.normal(mean, deviation, size)
+
+    importlib.import_module("cupy.cuda.thrust").sort = sort
+    vars(importlib.import_module("cupy_backends.cuda.libs.curand")).update(
+        createGenerator=create,
+        destroyGenerator=lambda generator: None,
+        setPseudoRandomGeneratorSeed=seed,
+        setGeneratorOffset=lambda generator, offset: None,
+        generateUniform=drawing(np.float32, uniform),
+        generateUniformDouble=drawing(np.float64, uniform),
+        generateNormal=drawing(np.float32, normal),
+        generateNormalDouble=drawing(np.float64, normal),
+    )

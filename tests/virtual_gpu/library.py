@@ -1,0 +1,58 @@
+"""Builds the stand-in driver, once for each state of its sources, and loads it."""
+
+import ctypes
+import fcntl
+import hashlib
+import os
+import platform
+import subprocess
+from pathlib import Path
+
+HERE = Path(__file__).parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "virtual-gpu"
+COMMON = ["-std=c++20", "-fPIC", "-pthread", "-fvisibility=hidden", "-Wall"]
+# Each folder is compiled as one unit, which halves the time. Only the interpreter needs speed.
+FOLDERS = {
+    "ptx": ["-O2", "-march=native", "-ffp-contract=off", "-frounding-math", "-fno-math-errno"],
+    "driver": ["-O0"],
+}
+
+loaded = None
+
+
+def load():
+    """From now on, whoever opens libcuda.so.1 gets this one."""
+    global loaded
+    loaded = ctypes.CDLL(str(build()))
+    loaded.virtualTakeTrace.restype = loaded.virtualTakeFault.restype = ctypes.c_char_p
+    return loaded
+
+
+def build():
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        objects = [_compile(folder, options) for folder, options in FOLDERS.items()]
+        link = ["-shared", "-pthread", "-Wl,-soname,libcuda.so.1,-Bsymbolic", *objects, "-ldl"]
+        return _made(_digest(*objects) + ".so", link)
+
+
+def _compile(folder, options):
+    sources = sorted((HERE / folder).glob("*.cpp"))
+    headers = [*sorted(HERE.glob("*/*.h")), HERE.parent / "lanes" / "tables.h"]
+    texts = [path.read_text() for path in (*sources, *headers)]
+    unit = [f"-include{source}" for source in sources]
+    name = _digest(platform.node(), COMMON, options, texts) + ".o"
+    return _made(name, [*COMMON, *options, *unit, "-c", "-xc++", os.devnull])
+
+
+def _made(name, arguments):
+    path, unfinished = CACHE / name, CACHE / f"{name}.part"
+    if not path.exists():
+        subprocess.run(["g++", *arguments, "-o", unfinished], check=True)
+        unfinished.rename(path)
+    return path
+
+
+def _digest(*parts):
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]

@@ -14,6 +14,7 @@ from pacx import kernels
 from pacx.adapters.base import Adapter
 from pacx.kernels.contract import Device
 from pacx.testing import assert_matches_reference
+from tests import virtual_gpu
 
 DEFAULT = "reference,numba_cpu,cupy_raw_host"
 ADAPTERS = {
@@ -28,7 +29,8 @@ kernels.BACKENDS["cupy_raw_host"] = kernels.Entry("tests.cupy_raw.host", "cpu", 
 
 
 def required():
-    return os.environ.get("PACX_TEST_BACKENDS", DEFAULT).split(",")
+    default = "cupy_raw:cupy" if virtual_gpu.is_running() else DEFAULT
+    return os.environ.get("PACX_TEST_BACKENDS", default).split(",")
 
 
 def open_target(name):

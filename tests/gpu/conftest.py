@@ -6,7 +6,6 @@ They run on each `backend:framework` in PACX_TEST_BACKENDS. CuPy makes the strea
 """
 
 import importlib
-import os
 
 import pytest
 
@@ -14,8 +13,6 @@ from pacx import kernels
 from pacx.kernels import driver
 from tests import targets, virtual_gpu
 from tests.selection import deselect
-
-os.environ.setdefault("PACX_TEST_BACKENDS", "cupy_raw:cupy")
 
 
 def pytest_configure(config):
@@ -47,6 +44,7 @@ def pytest_ignore_collect(collection_path):
 
 def pytest_collection_modifyitems(config, items):
     deselect(config, items, "card" if virtual_gpu.is_running() else "virtual")
+    deselect(config, items, "skip")  # pytest's mark on a test for arrays that this run lacks
 
 
 @pytest.fixture(autouse=True)

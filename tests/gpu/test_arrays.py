@@ -72,7 +72,13 @@ def test_float16_x_with_an_integer_guide_and_a_float16_parameter(target):
 
 
 @pytest.mark.parametrize(
-    ("batch", "space"), [(65_536, (2, 3)), (1, (70_000, 2)), (0, (8, 8))], ids=str
+    ("batch", "space"),
+    [
+        pytest.param(65_536, (2, 3), marks=pytest.mark.exhaustive),
+        pytest.param(1, (70_000, 2), marks=pytest.mark.exhaustive),
+        (0, (8, 8)),
+    ],
+    ids=str,
 )
 def test_sizes_at_the_limits_of_a_grid(target, batch, space):
     x, guide = normal(batch, 1, *space), normal(batch, 1, *space)[..., ::-1]

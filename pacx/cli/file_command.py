@@ -16,9 +16,9 @@ from pacx.cli import panels
 from pacx.cli.devices import to_backend, to_host
 from pacx.cli.progress import progress
 from pacx.files import Picture, jpeg
+from pacx.image.checks import Axes, check_axes, check_channel_axis
 from pacx.image.job import Job
 from pacx.settings import chosen_backend
-from pacx.spec.checks.image import check_channel_axis, check_ndim
 
 FORMATS = "Files: PNG, JPEG, TIFF, PFM, .npy and .flo. Values keep their type and scale."
 
@@ -131,14 +131,14 @@ def load(args: argparse.Namespace, path: Path) -> Inputs:
 
 def _ndim_of_array(args: argparse.Namespace, path: Path, picture: Picture) -> int:
     try:
-        return check_ndim(None, args.channel_axis, str(path), picture.values.shape)
+        return check_axes(None, args.channel_axis, str(path), picture.values.shape).space
     except ValueError as error:
         raise ValueError(str(error).replace("ndim=", "--ndim ")) from error
 
 
 def _with_ndim(args: argparse.Namespace, path: Path, picture: Picture, ndim: int) -> Picture:
     if picture.ndim is None:
-        axis = check_channel_axis(ndim, args.channel_axis, str(path), picture.values.shape)
+        axis = check_channel_axis(Axes(0, ndim), args.channel_axis, str(path), picture.values.shape)
         values = picture.values if axis is None else np.moveaxis(picture.values, axis, -1)
         return picture._replace(values=values, ndim=ndim)
     if picture.ndim != ndim or ndim > 3:
@@ -184,7 +184,7 @@ def compute(
         backend=backend,
     )
     with progress(args.command, args.quiet) as report:
-        return to_host(job._replace(hole=hole).run_in_strips(_PIXELS_PER_STRIP, report))
+        return to_host(job._replace(hole=hole).run_in_pieces(_PIXELS_PER_STRIP, report))
 
 
 def save(args: argparse.Namespace, inputs: Inputs, result: Picture) -> None:

@@ -10,7 +10,7 @@ from pacx.cli import file_command
 from pacx.cli.file_command import size
 from pacx.image import bilateral_filter
 from pacx.image.bilateral import plan_filter
-from pacx.spec.checks.image import MODES
+from pacx.image.checks import MODES
 
 HELP = "Smooth a picture or a volume, keeping its edges or those of a guide, and fill small holes."
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from pacx.cli import file_command
@@ -32,9 +33,10 @@ def run(args: argparse.Namespace) -> int:
     inputs = file_command.load(args, args.low)
     low, guide = inputs.image, inputs.guide
     _check_fit(args, low, guide)
-    result = low._replace(values=file_command.compute(args, plan_upsampling, *inputs))
+    plan = partial(plan_upsampling, sampling="point")
+    result = low._replace(values=file_command.compute(args, plan, *inputs))
     if low.alpha is not None:
-        alpha = file_command.compute(args, plan_upsampling, Picture(low.alpha, low.ndim), guide)
+        alpha = file_command.compute(args, plan, Picture(low.alpha, low.ndim), guide)
         result = result._replace(alpha=alpha)
     file_command.save(args, inputs, result)
     return 0

@@ -1,6 +1,7 @@
-"""Ready-made edge-aware operations on pictures and volumes.
+"""Ready-made edge-aware operations on pictures and volumes, alone or in batches.
 
-They take NumPy, CuPy, PyTorch, JAX and Dask arrays with no batch axis.
+They take Dask arrays, and any array that pacx takes and that has an array namespace: those of
+NumPy, CuPy, PyTorch and JAX among them.
 """
 
 from pacx.image.api import bilateral_filter, refine_labels, upsample

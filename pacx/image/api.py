@@ -37,10 +37,12 @@ def bilateral_filter(
         sigma_spatial: In pixels: a number or one per axis.
         radius: The window is a box of `2 * radius + 1`. The default is `2 * sigma_spatial`.
         mode: `"inside"` counts only real pixels. The others extend the picture as `numpy.pad` does.
-        mask: `(*space)`, false or zero where `image` is missing.
+        mask: `(*space)`, false or zero where `image` is missing. It may have the batch axes too.
         ndim: The number of spatial axes. By default a guide of two axes is a picture, one of four
             a volume, and one of three a picture if `channel_axis` has at most four entries.
-        channel_axis: Of each array that has `ndim + 1` axes. None: the guide has no channel axis.
+            When it is given, the guide's axes beyond these and `channel_axis` are a batch's. They
+            come first in every array, and each item gets the result that it would get alone.
+        channel_axis: Of each array that has one, counting batch axes. None: no array has one.
         backend: A name from `pacx.backends()`.
 
     Returns:
@@ -57,23 +59,29 @@ def upsample(
     sigma_spatial: float | Sequence[float] | None = None,
     radius: int | Sequence[int] | None = None,
     mask: Array = None,
+    sampling: Literal["point", "area"] = "point",
     ndim: int | None = None,
     channel_axis: int | None = -1,
     backend: str | None = None,
 ) -> Array:
     """Brings `low` to the size of `guide`, with its edges: joint bilateral upsampling.
 
-    The two cover the same field of view, at any ratio of at least 1 on each axis. At a whole ratio
-    `f`, pixel `j` of `low` sits at guide pixel `j * f + (f - 1) // 2`. Missing pixels, and the
-    arguments not listed, are as in `bilateral_filter`.
+    The two cover the same field of view, at any ratio of at least 1 on each axis. Missing pixels,
+    and the arguments not listed, are as in `bilateral_filter`.
 
     Args:
         low: `(*small)`, or the same with `channel_axis`; integers or floats.
         guide: `(*space)`, or the same with `channel_axis`.
-        sigma_color: In the guide's units. The default is an eighth of the spread of its values.
-        sigma_spatial: In guide pixels. The default is 0.6 times the ratio.
+        sigma_color: In the guide's units. The default is an eighth of the spread of its values,
+            or with `"area"` a twentieth.
+        sigma_spatial: In guide pixels. The default is 0.6 times the ratio. With `"area"` it is
+            that of the last and finest step: by default 3, or 2 in a volume.
         radius: In guide pixels. The default is `2 * sigma_spatial`, and at least twice the ratio.
+            With `"area"` it says only how far holes are filled: by default twice the ratio.
         mask: `(*small)`, false or zero where `low` is missing.
+        sampling: What a pixel of `low` is. `"point"`: the value at one place, which at a whole
+            ratio `f` is guide pixel `j * f + (f - 1) // 2`. `"area"`: the mean over the part of
+            the picture that it covers, as from a sensor or a resize.
 
     Returns:
         An array of the guide's spatial shape, with the kind, channels and dtype of `low`.
@@ -99,7 +107,8 @@ def refine_labels(
 
     Args:
         probabilities: `(*space)` with one entry per label on `channel_axis`: not logits, though
-            one-hot labels will do. With one channel or none, it is a foreground's probability.
+            one-hot labels will do. With one channel or none, it is a foreground's probability;
+            of integers, that means zero or not, so divide a grey mask by its maximum first.
             A pixel that is not finite takes its label from its neighbours.
         guide: The same spatial shape, with any number of channels.
         steps: Rounds of inference.

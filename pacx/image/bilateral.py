@@ -6,19 +6,18 @@ from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
-import numpy as np
-
 from pacx import api
 from pacx.affinity import Gaussian
-from pacx.image import holes
-from pacx.image.job import Job, Operation, Region, with_holes
+from pacx.image import checks, guiding, holes
+from pacx.image.arrays import cast, dtype_of, is_float, namespace, positions
+from pacx.image.job import Job, Operation, Region
 from pacx.image.operands import Operands, arrange
-from pacx.image.toolkit import Toolkit, dtype_of, is_float
+from pacx.image.resampling import select
 from pacx.settings import chosen_backend
-from pacx.spec.checks import image as checks
 from pacx.spec.geometry import Shape
 from pacx.spec.problem import Array
 
+_COLOR_SHARE = 0.1
 _RADIUS_IN_SIGMAS = 2
 
 
@@ -36,7 +35,7 @@ def plan_filter(
     backend: str | None,
 ) -> Job:
     guide = image if guide is None else guide
-    operands, axis = arrange("image", image, guide, mask, sigma_color, ndim, channel_axis)
+    operands, layout = arrange("image", image, guide, mask, sigma_color, ndim, channel_axis)
     space = operands.space
     checks.check_same_space("image", space, operands.guide_space)
     sigmas = checks.check_sigma_spatial(sigma_spatial, len(space))
@@ -44,20 +43,17 @@ def plan_filter(
         radii = tuple([ceil(_RADIUS_IN_SIGMAS * sigma) for sigma in sigmas])
     else:
         radii = checks.check_radius(radius, len(space))
-    border = checks.check_mode(mode)
+    border = checks.check_name("mode", mode, checks.MODES)
     if border == "inside":
         radii = tuple([min(r, size - 1) for r, size in zip(radii, space, strict=True)])
     checks.check_window(radii, "sigma_spatial" if radius is None else "radius")
     mends = operands.guide is not None and is_float(guide)
-    operation = _Filter(space, chosen_backend(backend), sigmas, radii, border, mends)
-    return Job(operation, operands, axis, dtype_of(image))
+    operation = _Filter(space, chosen_backend(backend), _COLOR_SHARE, sigmas, radii, border, mends)
+    return Job(operation, operands, layout, dtype_of(image))
 
 
 @dataclass(frozen=True)
 class _Filter(Operation):
-    COLOR_SHARE = 0.1
-
-    sigma_spatial: tuple[float, ...]
     radius: Shape
     mode: str
     mends_guide: bool
@@ -66,37 +62,46 @@ class _Filter(Operation):
         reach = self.radius[axis] + self.mends_guide * holes.MENDING_RADIUS
         return (self.around(axis, span, reach),) * 2
 
-    def apply(self, kit: Toolkit, operands: Operands, region: Region, dtype: str) -> Array:
-        image, guide, mask, sigma_color = operands
-        valid = holes.valid_pixels(kit, image, mask)
-        if guide is None:
+    def apply(self, operands: Operands, region: Region, dtype: str) -> tuple[Array, Array]:
+        valid = holes.valid_pixels(operands.image, operands.mask)
+        image = cast(operands.image, dtype)
+        if operands.guide is None:
             # A hole has no colour to compare its neighbours with, so it gets their mean.
-            image = guide = holes.fill(kit, image, valid, self.radius, dtype, self.backend)
+            image = guide = holes.fill(image, valid, self.radius, self.backend)
         else:
-            image, guide = (
-                kit.cast(image, dtype),
-                holes.mended_guide(kit, guide, dtype, self.backend),
-            )
-        image, guide, valid = (self._extended(kit, planes) for planes in (image, guide, valid))
-        result, defined = api.pool(
-            image,
-            guide,
+            guide = guiding.prepared(operands.guide, dtype, self.backend)
+        guide, sigma = guiding.with_sigma(guide, operands, self.color_share)
+        extended = self._extended(image)
+        found = api.pool(
+            extended,
+            extended if guide is image else self._extended(guide),
             [2 * r + 1 for r in self.radius],
             padding="same" if self.mode == "inside" else 0,
-            affinity=Gaussian(sigma_color, self.sigma_spatial),
+            affinity=Gaussian(sigma, self.sigma_spatial),
             normalize=True,
-            mask=valid,
-            return_mask=True,
+            mask=None if valid is None else self._extended(valid),
+            return_mask=valid is not None,
             backend=self.backend,
         )
-        return self.crop(with_holes(kit, result[0], defined[0]), region)
+        if valid is None:
+            return self.crop(found, region), None
+        return self.crop(found[0], region), self.crop(found[1], region)
 
-    def _extended(self, kit: Toolkit, planes: Array) -> Array:
-        """As a batch of one, with the border that `mode` asks for."""
-        if planes is None:
-            return None
-        if self.mode != "inside":
-            mode: Any = self.mode
-            sizes = zip(planes.shape[1:], self.radius, strict=True)
-            planes = kit.select(planes, [np.pad(np.arange(size), r, mode) for size, r in sizes])
-        return planes[None]
+    def _extended(self, planes: Array) -> Array:
+        """With the border that `mode` asks for."""
+        if self.mode == "inside":
+            return planes
+        indices = [
+            _mirrored(positions(slice(-r, size + r), planes), size, self.mode)
+            for size, r in zip(planes.shape[2:], self.radius, strict=True)
+        ]
+        return select(planes, indices)
+
+
+def _mirrored(index: Array, size: int, mode: str) -> Array:
+    """The pixel that `numpy.pad` puts at each index. `select` itself repeats the edge."""
+    if mode == "edge" or size == 1:
+        return index
+    twice_the_mirror = 2 * size - 1 if mode == "symmetric" else 2 * size - 2
+    index = index % (twice_the_mirror + (mode == "symmetric"))
+    return namespace(index).minimum(index, twice_the_mirror - index)

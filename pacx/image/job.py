@@ -1,19 +1,21 @@
-"""A planned operation, and the three ways to run it: whole, in strips, or lazily by chunks."""
+"""A planned operation, and the three ways to run it: whole, in pieces, or lazily by chunks."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from math import nan, prod
-from typing import ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pacx.image.operands import Operands, restore
+from pacx.image import arrays
+from pacx.image.arrays import cast, dtype_of, is_lazy, namespace
+from pacx.image.operands import Layout, Operands
 from pacx.image.spread import sample, spread
-from pacx.image.toolkit import Toolkit, dtype_of, is_lazy, on_device_of, toolkit_of
 from pacx.spec.geometry import Shape
 from pacx.spec.problem import FLOAT_DTYPES, Array
 
@@ -27,18 +29,35 @@ _EXACT_IN_FLOAT32 = ("bool", "int8", "uint8", "int16", "uint16", "float16", "bfl
 class Operation(ABC):
     """Computes any region of the result from a window of the operands. It holds no array."""
 
-    COLOR_SHARE: ClassVar[float]  # the default sigma_color, over the guide's spread
-
     shape: Shape  # the result's spatial shape
     backend: str | None
+    color_share: float  # the default sigma_color, over the guide's spread
+    sigma_spatial: tuple[float, ...]  # in guide pixels
+
+    @property
+    def needs_image_spread(self) -> bool:
+        return False
 
     @abstractmethod
     def windows(self, axis: int, span: slice) -> tuple[slice, slice]:
         """What this span of the result reads: of the image and mask, and of the guide."""
 
     @abstractmethod
-    def apply(self, kit: Toolkit, operands: Operands, region: Region, dtype: str) -> Array:
-        """The region as `(C, *space)`, computed in `dtype` from the operands' windows."""
+    def apply(self, operands: Operands, region: Region, dtype: str) -> tuple[Array, Array]:
+        """The region, computed in `dtype` from the operands' windows into memory of its own.
+
+        With it comes a mask of where it is defined, or None for everywhere.
+        """
+
+    def piece(self, pixels: int) -> Shape:
+        """The shape of a region of about this many pixels, or more if overlaps ask for it."""
+        rows = max(pixels // prod(self.shape[1:]), _LEAST_STRIP_IN_OVERLAPS * self.overlap(0))
+        strips = -(-self.shape[0] // rows)
+        return (-(-self.shape[0] // strips), *self.shape[1:])
+
+    def overlap(self, axis: int) -> int:
+        """About how many pixels of the guide a region reads beyond each of its sides."""
+        return int(self.windows(axis, slice(0, 1))[1].stop)
 
     def around(self, axis: int, span: slice, reach: int) -> slice:
         return slice(max(span.start - reach, 0), min(span.stop + reach, self.shape[axis]))
@@ -47,103 +66,115 @@ class Operation(ABC):
         """The region, out of planes that cover its window of the guide."""
         starts = [self.windows(axis, span)[1].start for axis, span in enumerate(region)]
         spans = [slice(s.start - at, s.stop - at) for s, at in zip(region, starts, strict=True)]
-        return planes[(slice(None), *spans)]
+        return planes[(..., *spans)]
 
 
 class Job(NamedTuple):
     operation: Operation
     operands: Operands
-    channel_axis: int | None
+    layout: Layout  # of the result
     dtype: str  # of the result
-    hole: float | None = None  # the value of an unfilled pixel, in place of NaN or 0
+    hole: Any = None  # the value of an unfilled pixel, in place of NaN or 0; or one per channel
 
     def run(self) -> Array:
         if any(is_lazy(array) for array in self.operands):
-            return restore(self._lazily(), self.channel_axis)
-        with on_device_of(self.operands.image):
-            return restore(self._strip(self._with_sigma(), self._whole()), self.channel_axis)
+            return self.layout.view(self._lazily())
+        with arrays.on_device_of(self.operands.image):
+            whole = tuple([slice(0, size) for size in self.operation.shape])
+            planes = self.surveyed()._piece(slice(None), whole)
+            return arrays.contiguous(self.layout.view(planes))
 
-    def run_in_strips(self, pixels: int, report: Callable[[float], None]) -> Array:
-        """The same result, about `pixels` at a time, telling `report` the share that is done."""
-        operands, (height, *others), strips = self._with_sigma(), self.operation.shape, []
-        overlap = self.operation.windows(0, slice(0, 1))[1].stop
-        rows = max(pixels // prod(others), _LEAST_STRIP_IN_OVERLAPS * overlap)
-        for start in range(0, height, rows):
-            span = slice(start, min(start + rows, height))
-            strips.append(self._strip(operands, (span, *self._whole()[1:])))
-            report(span.stop / height)
-        planes = toolkit_of("result", strips[0]).xp.concatenate(strips, axis=1)
-        return restore(planes, self.channel_axis)
+    def run_in_pieces(self, pixels: int, report: Callable[[float], None] = lambda _: None) -> Array:
+        """The same result for NumPy or CuPy, about `pixels` at a time.
 
-    def _whole(self) -> Region:
-        return tuple([slice(0, size) for size in self.operation.shape])
+        `report` is told the share that is done.
+        """
+        job, shape, image = self.surveyed(), self.operation.shape, self.operands.image
+        xp, batch, piece = namespace(image), image.shape[0], self.operation.piece(pixels)
+        seen = self.layout.view(xp.broadcast_to(xp.empty(()), (*image.shape[:2], *shape)))
+        result = xp.empty(seen.shape, dtype=self.dtype)
+        planes = self.layout.planes(result)
+        steps = zip((batch, *shape), (max(pixels // prod(piece), 1), *piece), strict=True)
+        cuts = [[slice(i, min(i + step, n)) for i in range(0, n, step)] for n, step in steps]
+        for done, (items, *region) in enumerate(product(*cuts), 1):
+            planes[(items, ..., *region)] = job._piece(items, tuple(region))
+            report(done / prod(map(len, cuts)))
+        return result
 
-    def _with_sigma(self) -> Operands:
-        if self.operands.sigma_color is not None:
-            return self.operands
-        sigma = _default_sigma(self.operation.COLOR_SHARE, *_guide_sample(self.operands))
-        return self.operands._replace(sigma_color=sigma)
+    def surveyed(self, survey: Callable[[Array, Array], Array] = spread) -> Job:
+        """With the spreads that the operation needs. They are those of whole pictures."""
+        image, guide, mask, sigma_color, of_guide, of_image = self.operands
+        own = (image, mask)
+        if sigma_color is None and of_guide is None:
+            of_guide = survey(*_samples(own if guide is None else (guide, None)))
+        if self.operation.needs_image_spread and of_image is None:
+            of_image = survey(*_samples(own))
+        return self._replace(operands=Operands(image, guide, mask, sigma_color, of_guide, of_image))
 
-    def _strip(self, operands: Operands, region: Region) -> Array:
+    def _piece(self, items: slice, region: Region) -> Array:
         windows = [self.operation.windows(axis, span) for axis, span in enumerate(region)]
         of_image, of_guide = zip(*windows, strict=True)
+        operands = _items(self.operands, items)
         cut = [
-            None if array is None else array[(slice(None), *window)]
+            None if array is None else array[(..., *window)]
             for array, window in zip(operands[:3], (of_image, of_guide, of_image), strict=True)
         ]
-        return _compute(self.operation, self.dtype, self.hole, region, *cut, operands.sigma_color)
+        return _compute(self.operation, self.dtype, self.hole, region, *cut, *operands[3:])
 
     def _lazily(self) -> Array:
-        from pacx.adapters import dask
+        from pacx.image import chunks
 
-        operation, (*arrays, sigma) = self.operation, self.operands
-        spans = dask.result_spans(arrays[1::-1], operation.shape)
-        if sigma is None:
-            default = partial(_default_sigma, operation.COLOR_SHARE)
-            sigma = dask.survey(default, _guide_sample(self.operands))
+        operation, (image, guide, mask, *_) = self.operation, self.operands
+        items, *spans = chunks.result_spans([guide, image], (image.shape[0], *operation.shape))
+        job = self.surveyed(lambda *samples: chunks.survey(spread, samples, items))
         windows = [[operation.windows(a, span) for span in along] for a, along in enumerate(spans)]
         cut = [
             None
             if array is None
-            else dask.overlapping(array, [[pair[side] for pair in along] for along in windows])
-            for array, side in zip(arrays, (0, 1, 0), strict=True)
+            else chunks.overlapping(array, [items, *[[w[side] for w in ws] for ws in windows]])
+            for array, side in ((image, 0), (guide, 1), (mask, 0))
         ]
         compute = partial(_compute, operation, self.dtype, self.hole)
-        return dask.map_regions(compute, [*cut, sigma], spans, self.dtype)
+        return chunks.map_regions(compute, [*cut, *job.operands[3:]], [items, *spans], self.dtype)
 
 
-def with_holes(kit: Toolkit, planes: Array, defined: Array) -> Array:
-    return planes if kit.surely_all(defined) else kit.xp.where(defined, planes, nan)
+def _samples(pictures: Sequence[Array]) -> list[Array]:
+    return [None if planes is None else sample(planes) for planes in pictures]
 
 
-def _guide_sample(operands: Operands) -> tuple[Array, Array]:
-    if operands.guide is not None:
-        return sample(operands.guide), None
-    return sample(operands.image), None if operands.mask is None else sample(operands.mask)
+def _items(operands: Operands, items: slice) -> Operands:
+    """Part of the batch. What serves all of it stays as it is."""
+    cut = {
+        name: array[items, ...]
+        for name, array in operands._asdict().items()
+        if name != "sigma_color" and array is not None and array.shape[0] > 1
+    }
+    return operands._replace(**cut)
 
 
-def _default_sigma(share: float, guide: Array, mask: Array) -> Array:
-    sigma = share * spread(guide, mask)
-    return np.asarray(sigma) if isinstance(sigma, np.generic) else sigma
+def _compute(operation: Operation, dtype: str, hole: Any, region: Region, *fields: Any) -> Array:
+    operands = Operands(*fields)
+    xp, batch, is_float = namespace(operands.image), operands.image.shape[0], dtype in FLOAT_DTYPES
+    if batch > 1 and not is_float and operands.sigma_color is None:
+        # In one launch, items with sigmas of their own would differ from lone pictures in the last
+        # bit, and that can tip the rounding to integers.
+        alone = [_items(operands, slice(i, i + 1)) for i in range(batch)]
+        return xp.concat([_compute(operation, dtype, hole, region, *item) for item in alone])
+    working = "float32" if dtype in _EXACT_IN_FLOAT32 else arrays.widest_float(operands.image)
+    planes, defined = operation.apply(operands, region, working)
+    if defined is not None and not arrays.surely_all(defined):
+        unfilled = (nan if is_float else 0) if hole is None else hole
+        planes = arrays.overwrite(planes, defined, unfilled)
+    return cast(planes if is_float else _rounded(planes, dtype), dtype)
 
 
-def _compute(
-    operation: Operation, dtype: str, hole: float | None, region: Region, *arrays: Array
-) -> Array:
-    operands = Operands(*arrays)
-    kit = toolkit_of("image", operands.image)
-    working = "float32" if dtype in _EXACT_IN_FLOAT32 else kit.widest_float()
-    planes = operation.apply(kit, operands, region, working)
-    if hole is not None:
-        planes = kit.xp.where(kit.xp.isnan(planes), hole, planes)
-    return kit.cast(planes if dtype in FLOAT_DTYPES else _rounded(kit, planes, dtype), dtype)
-
-
-def _rounded(kit: Toolkit, planes: Array, dtype: str) -> Array:
-    """Whole numbers that fit in `dtype`, with 0 for NaN."""
-    lowest, highest = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+def _rounded(planes: Array, dtype: str) -> Array:
+    """Whole numbers that fit in `dtype`."""
+    whole = namespace(planes).round(planes)
+    if dtype in _EXACT_IN_FLOAT32:
+        return whole  # a mean is never as much as half a step outside its values
+    lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
     top = np.dtype(dtype_of(planes)).type(highest)
     if int(top) > highest:  # the largest wide integer rounds up as a float
         top = np.nextafter(top, np.zeros_like(top))
-    whole = kit.xp.round(kit.xp.where(kit.xp.isnan(planes), 0, planes))
-    return kit.xp.clip(whole, float(lowest), float(top))
+    return arrays.clamp(whole, float(lowest), float(top))

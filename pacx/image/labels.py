@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 
 from pacx import api
 from pacx.affinity import Gaussian
-from pacx.image import holes
+from pacx.image import checks, guiding, holes
+from pacx.image.arrays import cast, dtype_of, is_float, namespace
 from pacx.image.job import Job, Operation, Region
 from pacx.image.operands import Operands, arrange
-from pacx.image.toolkit import Toolkit, dtype_of, is_float
 from pacx.settings import chosen_backend
-from pacx.spec.checks import image as checks
 from pacx.spec.checks import limits
 from pacx.spec.checks.values import check_integer
 from pacx.spec.geometry import Shape
 from pacx.spec.problem import Array
 
+_COLOR_SHARE = 0.06
 _SIGMA_SPATIAL = 8.0
 _WIDE_WEIGHT = 6.0
 _NARROW_WEIGHT = 4.0
@@ -54,7 +54,7 @@ def plan_refinement(
     backend: str | None,
 ) -> Job:
     name = "probabilities"
-    operands, axis = arrange(name, probabilities, guide, None, sigma_color, ndim, channel_axis)
+    operands, layout = arrange(name, probabilities, guide, None, sigma_color, ndim, channel_axis)
     space, rank = operands.space, len(operands.space)
     checks.check_same_space(name, space, operands.guide_space)
     rounds = check_integer("steps", steps, 0, checks.MAX_STEPS)
@@ -75,16 +75,15 @@ def plan_refinement(
         ),
     )
     doubt = max(_DOUBT * min(pull, 1), _LEAST_DOUBT)
-    operation = _MeanField(space, chosen_backend(backend), kernels, rounds if pull else 0, doubt)
-    return Job(
-        operation, operands, axis, dtype_of(probabilities) if is_float(probabilities) else "float32"
+    operation = _MeanField(
+        space, chosen_backend(backend), _COLOR_SHARE, sigmas, kernels, rounds if pull else 0, doubt
     )
+    dtype = dtype_of(probabilities) if is_float(probabilities) else "float32"
+    return Job(operation, operands, layout, dtype)
 
 
 @dataclass(frozen=True)
 class _MeanField(Operation):
-    COLOR_SHARE = 0.06
-
     kernels: tuple[_Kernel, ...]
     steps: int
     doubt: float
@@ -93,42 +92,43 @@ class _MeanField(Operation):
         reach = max(k.taps_per_side[axis] * k.dilation[axis] for k in self.kernels)
         return (self.around(axis, span, self.steps * reach + holes.MENDING_RADIUS),) * 2
 
-    def apply(self, kit: Toolkit, operands: Operands, region: Region, dtype: str) -> Array:
-        given, guide, _, sigma_color = operands
-        xp, beliefs = kit.xp, _distributions(kit, kit.cast(given, dtype))
-        guide = holes.mended_guide(kit, given if guide is None else guide, dtype, self.backend)
+    def apply(self, operands: Operands, region: Region, dtype: str) -> tuple[Array, Array]:
+        given, xp = operands.image, namespace(operands.image)
+        guide = guiding.prepared(operands.guide_or_image, dtype, self.backend)
+        guide, sigma = guiding.with_sigma(guide, operands, self.color_share)
+        beliefs = _distributions(cast(given, dtype))
         unary = xp.log(beliefs + self.doubt)
         for _ in range(self.steps):
             scores = unary
             for kernel in self.kernels:
-                scores = scores + kernel.weight * self._message(kernel, beliefs, guide, sigma_color)
-            odds = xp.exp(scores - xp.amax(scores, axis=0, keepdims=True))
-            beliefs = odds / odds.sum(axis=0, keepdims=True)
-        return self.crop(beliefs[: given.shape[0]], region)
+                scores = scores + kernel.weight * self._message(kernel, beliefs, guide, sigma)
+            odds = xp.exp(scores - xp.max(scores, axis=1, keepdims=True))
+            beliefs = odds / xp.sum(odds, axis=1, keepdims=True)
+        return self.crop(beliefs[:, : given.shape[1], ...], region), None
 
     def _message(self, kernel: _Kernel, beliefs: Array, guide: Array, sigma: Any) -> Array:
         if isinstance(sigma, tuple):
             sigma = [kernel.softness * each for each in sigma]
         else:
-            sigma = kernel.softness * sigma.reshape(-1)
+            sigma = kernel.softness * sigma
         return api.pool(
-            beliefs[None],
-            guide[None],
+            beliefs,
+            guide,
             [2 * taps + 1 for taps in kernel.taps_per_side],
             padding="same",
             dilation=kernel.dilation,
             affinity=Gaussian(sigma, kernel.sigma_spatial),
             normalize=True,
             backend=self.backend,
-        )[0]
+        )
 
 
-def _distributions(kit: Toolkit, given: Array) -> Array:
-    """`(labels, *space)`, summing to one at each pixel: evenly where nothing is known."""
-    xp = kit.xp
-    if given.shape[0] == 1:
-        given = xp.concatenate([given, 1 - given])
-    known = xp.isfinite(given).all(axis=0, keepdims=True)
+def _distributions(given: Array) -> Array:
+    """`(N, labels, *space)`, summing to one at each pixel: evenly where nothing is known."""
+    xp = namespace(given)
+    if given.shape[1] == 1:
+        given = xp.concat([given, 1 - given], axis=1)
+    known = xp.all(xp.isfinite(given), axis=1, keepdims=True)
     shares = xp.where(known & (given >= 0), given, 0)
-    total = shares.sum(axis=0, keepdims=True)
-    return xp.where(total > 0, shares / xp.where(total > 0, total, 1), 1 / given.shape[0])
+    total = xp.sum(shares, axis=1, keepdims=True)
+    return xp.where(total > 0, shares / xp.where(total > 0, total, 1), 1 / given.shape[1])

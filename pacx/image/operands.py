@@ -1,30 +1,71 @@
-"""The caller's arrays, checked and viewed with channels first."""
+"""The caller's arrays, checked and viewed as `(N, C, *space)`, and the way back."""
 
 from __future__ import annotations
 
+from math import prod
 from typing import Any, NamedTuple
 
 from pacx.adapters import common_adapter
-from pacx.image.toolkit import dtype_of, is_lazy, toolkit_of
-from pacx.spec.checks import image as checks
+from pacx.image import checks
+from pacx.image.arrays import check_namespace, contiguous, dtype_of, is_lazy, is_tracer, namespace
 from pacx.spec.checks.arrays import check_dtypes
 from pacx.spec.geometry import Shape
 from pacx.spec.problem import Array
 
 
 class Operands(NamedTuple):
-    image: Array  # (C, *space)
-    guide: Array  # (G, *guide space), or None if the image is its own
-    mask: Array  # (1, *space), or None
+    image: Array  # (N, C, *space)
+    guide: Array  # (N, G, *guide space), or None if the image is its own
+    mask: Array  # (N or 1, 1, *space), or None
     sigma_color: Any  # numbers, an array, or None for the default
+    # Each item's `spread`, as (N, 1, 1, ...). A job finds those that its operation needs.
+    guide_spread: Array = None
+    image_spread: Array = None
+
+    @property
+    def guide_or_image(self) -> Array:
+        return self.image if self.guide is None else self.guide
 
     @property
     def space(self) -> Shape:
-        return tuple(self.image.shape[1:])
+        return tuple(self.image.shape[2:])
 
     @property
     def guide_space(self) -> Shape:
-        return self.space if self.guide is None else tuple(self.guide.shape[1:])
+        return tuple(self.guide_or_image.shape[2:])
+
+
+class Layout(NamedTuple):
+    """Where an array of the caller's has its batch and its channels."""
+
+    batch: Shape
+    channel_axis: int | None
+
+    def planes(self, array: Array) -> Array:
+        """The array as `(N, C, *space)`."""
+        xp, first = namespace(array), len(self.batch)
+        if self.channel_axis is None:
+            array = xp.expand_dims(array, axis=first)
+        else:
+            array = _moved(array, self.channel_axis, first)
+        if first == 0:
+            return array[None, ...]
+        return array if first == 1 else xp.reshape(array, (prod(self.batch), *array.shape[first:]))
+
+    def view(self, planes: Array) -> Array:
+        """The inverse of `planes`."""
+        xp, first = namespace(planes), len(self.batch)
+        if first == 0:
+            planes = planes[0, ...]
+        elif first > 1:
+            planes = xp.reshape(planes, (*self.batch, *planes.shape[1:]))
+        if self.channel_axis is None:
+            return xp.squeeze(planes, axis=first)
+        return _moved(planes, first, self.channel_axis)
+
+    def packed(self, planes: Array) -> Array:
+        """The planes, contiguous as the caller sees them. A kernel's result has `x`'s order."""
+        return planes if is_lazy(planes) else self.planes(contiguous(self.view(planes)))
 
 
 def arrange(
@@ -35,55 +76,52 @@ def arrange(
     sigma_color: Any,
     ndim: object,
     channel_axis: object,
-) -> tuple[Operands, int | None]:
-    """The operands, and the axis that the result's channels go back to. `name` is the image's."""
+) -> tuple[Operands, Layout]:
+    """The operands, and the image's layout, which is the result's too. `name` is the image's."""
     arrays = {name: image, "guide": guide} | ({} if mask is None else {"mask": mask})
     _check_kinds(arrays)
     guide_name = name if guide is image else "guide"
-    rank = checks.check_ndim(ndim, channel_axis, guide_name, tuple(guide.shape))
-    image_axis = checks.check_channel_axis(rank, channel_axis, name, tuple(image.shape))
-    guide_axis = checks.check_channel_axis(rank, channel_axis, "guide", tuple(guide.shape))
-    planes, guide_planes = _channels_first(image, image_axis), _channels_first(guide, guide_axis)
+    axes = checks.check_axes(ndim, channel_axis, guide_name, tuple(guide.shape))
+    layout = _layout(axes, channel_axis, name, image)
+    guide_layout = _layout(axes, channel_axis, "guide", guide)
+    checks.check_same_batch(name, layout.batch, guide_layout.batch)
+    planes, guide_planes = layout.planes(image), guide_layout.planes(guide)
     if mask is not None:
-        checks.check_mask(tuple(mask.shape), name, tuple(planes.shape[1:]))
-        mask = mask[None]
-    sigma_color = checks.check_sigma_color(sigma_color, guide_planes.shape[0])
+        checks.check_mask(tuple(mask.shape), name, layout.batch, tuple(planes.shape[2:]))
+        mask = Layout(tuple(mask.shape[: -axes.space]), None).planes(mask)
+    sigma_color = checks.check_sigma_color(sigma_color, guide_planes.shape[1])
     if hasattr(sigma_color, "shape"):
         _check_kinds({**arrays, "sigma_color": sigma_color})
-    return Operands(planes, None if guide is image else guide_planes, mask, sigma_color), image_axis
+    return Operands(planes, None if guide is image else guide_planes, mask, sigma_color), layout
 
 
-def restore(planes: Array, channel_axis: int | None) -> Array:
-    """The inverse of viewing with channels first."""
-    if channel_axis is None:
-        return planes[0]
-    moved = _move_axis(planes, 0, channel_axis)
-    return moved if is_lazy(moved) else toolkit_of("result", moved).contiguous(moved)
+def _moved(array: Array, source: int, destination: int) -> Array:
+    """`moveaxis`, which `torch.vmap` does not know."""
+    order = [axis for axis in range(array.ndim) if axis != source]
+    order.insert(destination, source)
+    return namespace(array).permute_dims(array, tuple(order))
 
 
-def _channels_first(array: Array, channel_axis: int | None) -> Array:
-    return array[None] if channel_axis is None else _move_axis(array, channel_axis, 0)
-
-
-def _move_axis(array: Array, source: int, destination: int) -> Array:
-    if is_lazy(array):
-        order = [axis for axis in range(array.ndim) if axis != source]
-        order.insert(destination, source)
-        return array.transpose(order)
-    return toolkit_of("array", array).xp.moveaxis(array, source, destination)
+def _layout(axes: checks.Axes, channel_axis: object, name: str, array: Array) -> Layout:
+    shape = tuple(array.shape)
+    return Layout(shape[: axes.batch], checks.check_channel_axis(axes, channel_axis, name, shape))
 
 
 def _check_kinds(arrays: dict[str, Array]) -> None:
     if any(is_lazy(array) for array in arrays.values()):
-        from pacx.adapters.dask import example_chunk
+        from pacx.image.chunks import example_chunk
 
         arrays = {name: example_chunk(name, array) for name, array in arrays.items()}
     for name, array in arrays.items():
-        toolkit_of(name, array)
+        check_namespace(name, array)
     check_dtypes({name: dtype_of(array) for name, array in arrays.items()})
     adapter = common_adapter(arrays)
-    devices = {name: adapter.describe(name, array)[2] for name, array in arrays.items()}
-    (first, device), *others = devices.items()
-    for name, other in others:
-        if other != device:
-            raise ValueError(f"{name} is on {other}, expected {device} like {first}")
+    devices = [
+        (name, adapter.describe(name, array)[2])
+        for name, array in arrays.items()
+        if not is_tracer(array)
+    ]
+    for name, device in devices[1:]:
+        if device != devices[0][1]:
+            first, expected = devices[0]
+            raise ValueError(f"{name} is on {device}, expected {expected} like {first}")

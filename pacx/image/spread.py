@@ -1,53 +1,103 @@
-"""How far apart a guide's values lie: the scale of the default `sigma_color`."""
+"""Where a picture's values lie, and how far apart: the scale of the default `sigma_color`.
+
+Each item of a batch has its own figures. Nothing here reads a value on the host.
+"""
 
 from __future__ import annotations
 
 from math import inf, prod
 
-import numpy as np
-
+from pacx.image.arrays import cast, dtype_of, is_float, namespace, positions, table_for
 from pacx.image.holes import valid_pixels
-from pacx.image.toolkit import Toolkit, dtype_of, toolkit_of
 from pacx.spec.problem import Array
 
-_MOST_SAMPLES = 2**15
+_SAMPLES_FOR_A_SPREAD = 2**15
+_SAMPLES_FOR_A_CENTER = 2**10
 _TRIM_ONE_IN = 50
+_WIDE_INTEGERS = ("int32", "uint32", "int64", "uint64")
+_DIGIT = 2**16
 
 
-def sample(planes: Array) -> Array:
+def sample(planes: Array, most: int = _SAMPLES_FOR_A_SPREAD) -> Array:
     """A regular grid of pixels. It depends on the shape alone, so chunks do not change it."""
-    space, step = planes.shape[1:], 1
-    while prod(-(-size // step) for size in space) > _MOST_SAMPLES:
+    space, step = planes.shape[2:], 1
+    while prod(-(-size // step) for size in space) > most:
         step += 2  # odd, so that both fields of a mosaic or an interlaced frame are seen
-    return planes[(slice(None), *(slice(min(step, size) // 2, None, step) for size in space))]
+    return planes[(..., *(slice(min(step, size) // 2, None, step) for size in space))]
 
 
 def spread(planes: Array, mask: Array) -> Array:
-    """The diagonal of the box that holds the valid values of `(G, *space)`, outliers aside.
+    """The diagonal of the box that holds the valid values, outliers aside, as `(N, 1, 1, ...)`.
 
     Each channel loses 2% at each end, counted among the values that differ from its median, so a
-    small object on a blank background keeps its contrast. A constant guide has a spread of 1.
-    Nothing here reads a value on the host.
+    small object on a blank background keeps its contrast. A constant picture has a spread of 1.
     """
-    kit = toolkit_of("guide", planes)
-    xp, dtype = kit.xp, "float64" if dtype_of(planes) == "float64" else "float32"
-    values = kit.cast(planes, dtype).reshape(planes.shape[0], -1)
-    valid = valid_pixels(kit, values, None if mask is None else mask.reshape(1, -1))
-    count = values.shape[1] if valid is None else valid.sum()
-    ranked = kit.sort_rows(values if valid is None else xp.where(valid, values, inf))
-    ranks = kit.constant(np.arange(values.shape[1]), values)
-    ranked = xp.where(ranks < count, ranked, 0)
-
-    def at(rank: Array) -> Array:
-        return xp.where(ranks == rank, ranked, 0).sum(axis=1, keepdims=True)
-
-    varied = ((ranked != at(count // 2)) & (ranks < count)).sum(axis=1, keepdims=True)
+    xp = namespace(planes)
+    if is_wide_integer(planes):
+        planes = centered_integers(planes, "float32")
+    ranked, count = _ranked(planes, mask)
+    above, last = _at(ranked, count // 2), count - 1
+    varied = xp.sum(cast((ranked != above) & (ranked < inf), dtype_of(count)), axis=2)[..., None]
     trim = (varied + _TRIM_ONE_IN - 1) // _TRIM_ONE_IN
-    trimmed = xp.clip(at(count - 1 - trim) - at(trim), 0, None)
-    sides = xp.where((trimmed > 0).any(), trimmed, at(count - 1) - at(0))
-    return _length(kit, xp.where((sides > 0).any(), sides, 1))
+    sides = _at(ranked, last - trim) - _at(ranked, trim)
+    sides = xp.where(sides > 0, sides, 0)
+    for fallback in (_at(ranked, last) - _at(ranked, 0 * last), 1):
+        sides = xp.where(xp.any(sides > 0, axis=1, keepdims=True), sides, fallback)
+    # The longest is divided out first, or values in small or large units would overflow.
+    longest = xp.max(sides, axis=1, keepdims=True)
+    length = longest * xp.sqrt(xp.sum((sides / longest) ** 2, axis=1, keepdims=True))
+    return _per_pixel(length, planes)
 
 
-def _length(kit: Toolkit, sides: Array) -> Array:
-    longest = sides.max()  # divided out first, or a guide in small or large units would overflow
-    return longest * kit.xp.sqrt(((sides / longest) ** 2).sum())
+def center(planes: Array) -> Array:
+    """About the median of each channel's finite values, as `(N, C, 1, ...)`."""
+    ranked, count = _ranked(sample(planes, _SAMPLES_FOR_A_CENTER), None)
+    return _per_pixel(_at(ranked, count // 2), planes)
+
+
+def is_wide_integer(planes: Array) -> bool:
+    """Whether float32 may be unable to tell neighbouring values apart."""
+    return dtype_of(planes) in _WIDE_INTEGERS
+
+
+def centered_integers(planes: Array, dtype: str) -> Array:
+    """Wide integers less about their median, rounded to `dtype` only after the subtraction."""
+    xp = namespace(planes)
+    if dtype_of(planes).startswith("u"):  # into the signed range, in the same order
+        planes = cast(planes, dtype_of(planes)[1:])
+        planes = planes ^ int(xp.iinfo(planes.dtype).min)
+    ranked = xp.sort(_rows(sample(planes, _SAMPLES_FOR_A_CENTER)), axis=2, stable=False)
+    middle = _per_pixel(ranked[..., ranked.shape[2] // 2], planes)
+    # In two digits, since the whole difference may overflow.
+    high, low = planes // _DIGIT - middle // _DIGIT, planes % _DIGIT - middle % _DIGIT
+    return cast(high, dtype) * _DIGIT + cast(low, dtype)
+
+
+def _ranked(planes: Array, mask: Array) -> tuple[Array, Array]:
+    """Each channel's valid values in order and then infinities, and how many are valid."""
+    xp = namespace(planes)
+    values = _rows(cast(planes, "float64" if dtype_of(planes) == "float64" else "float32"))
+    valid = valid_pixels(values if is_float(planes) else _rows(planes), _rows(mask))
+    if valid is None:
+        count = table_for(values, positions(slice(values.shape[2], values.shape[2] + 1), values))
+    else:
+        values, count = xp.where(valid, values, inf), xp.sum(cast(valid, "int32"), axis=2)
+    return xp.sort(values, axis=2, stable=False), count[..., None]
+
+
+def _at(ranked: Array, rank: Array) -> Array:
+    """The value of that rank in each channel, or 0 if there is none."""
+    xp = namespace(ranked)
+    inside = xp.where((rank >= 0) & (rank < ranked.shape[2]), rank, 0)
+    values = xp.take_along_axis(ranked, xp.broadcast_to(inside, (*ranked.shape[:2], 1)), axis=2)
+    return xp.where(values < inf, values, 0)
+
+
+def _rows(planes: Array) -> Array:
+    if planes is None:
+        return None
+    return namespace(planes).reshape(planes, (*planes.shape[:2], prod(planes.shape[2:])))
+
+
+def _per_pixel(values: Array, planes: Array) -> Array:
+    return namespace(values).reshape(values, (*values.shape[:2], *[1] * (planes.ndim - 2)))

@@ -174,7 +174,7 @@ def test_long_work_shows_progress(run, monkeypatch):
     monkeypatch.setattr(file_command, "_PIXELS_PER_STRIP", 1)
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     errors = run("filter photo.png --radius 1 -o x.png")[2]
-    assert re.findall(r"filter: +(\d+)%", errors) == ["53", "100"]
+    assert re.findall(r"filter: +(\d+)%", errors) == ["50", "100"]
     assert_array_equal(load("x.png"), bilateral_filter(PHOTO, radius=1))
 
 

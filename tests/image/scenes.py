@@ -27,3 +27,14 @@ def joint_bilateral(values, sites, guide, sigma_color, sigma_spatial, radius, va
             weights = np.exp(-((colour**2).sum(1) + (offset**2).sum(1)) / 2)
             result[pixel] = weights @ values[near] / weights.sum()
     return result
+
+
+def area_means(picture, small):
+    """What a sensor of that size would read: each pixel's mean over its part of the view."""
+    for axis, size in enumerate(small):
+        ends = np.arange(size + 1) * picture.shape[axis] / size
+        starts = np.arange(picture.shape[axis])
+        overlap = np.minimum(ends[1:, None], starts + 1) - np.maximum(ends[:-1, None], starts)
+        weights = overlap.clip(0) / ends[1]
+        picture = np.moveaxis(np.tensordot(weights, picture, (1, axis)), 0, axis)
+    return picture.astype(np.float32)

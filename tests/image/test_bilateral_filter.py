@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from pacx.image import bilateral_filter
+from pacx.image import bilateral_filter, refine_labels, upsample
 from tests.image.scenes import joint_bilateral, noise, two_regions
 
 
@@ -52,6 +52,23 @@ def test_defaults_remove_noise_and_keep_the_edge(space):
 def test_scaling_the_guide_changes_nothing(scale):
     image, guide = noise(12, 14), noise(12, 14, 3)
     assert_allclose(bilateral_filter(image, guide * scale), bilateral_filter(image, guide), 1e-4)
+
+
+@pytest.mark.parametrize("function", [bilateral_filter, upsample, refine_labels])
+@pytest.mark.parametrize(
+    ("dtype", "offset"),
+    [("int64", 2**24), ("int64", -(2**62)), ("uint64", 2**63 - 1), ("uint32", 2**31), ("f8", 1e12)],
+)
+def test_a_large_offset_in_the_guide_loses_no_edge(function, dtype, offset):
+    ids = two_regions(12, 14)
+    image, guide = ids.astype(np.float32), ids.astype(dtype) + np.array(offset, dtype)
+    assert_allclose(function(image, guide), function(image, ids), atol=1e-6)
+
+
+def test_ids_at_both_ends_of_their_type():
+    ids = two_regions(12, 14)
+    guide = np.where(ids, np.iinfo(np.int64).max, np.iinfo(np.int64).min)
+    assert_allclose(bilateral_filter(ids.astype(np.float32), guide), ids, atol=1e-6)
 
 
 @pytest.mark.parametrize("sparse", [False, True])

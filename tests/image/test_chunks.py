@@ -64,6 +64,12 @@ def test_upsample(small, extra, guide_chunk, low_chunk):
     assert_same(upsample, arrays, [low_chunk, (guide_chunk, 7, 3)])
 
 
+@pytest.mark.parametrize(("small", "large"), [(120, 480), (130, 1001), (90, 120)])
+def test_upsample_from_areas(small, large):
+    arrays = {"low": holed(small, 3), "guide": holed(large, 7, 3)}
+    assert_same(partial(upsample, sampling="area"), arrays, [None, (large // 3, 7, 3)])
+
+
 def test_upsample_with_a_guide_in_memory():
     assert_same(upsample, {"low": holed(12, 9), "guide": holed(30, 36)}, [5, None])
 
@@ -94,7 +100,7 @@ def test_nothing_is_read_before_compute_and_the_backend_is_the_callers(monkeypat
 def test_strips():
     low, guide, shares = holed(70, 6), holed(177, 20, 3), []
     job = plan_upsampling(low, guide, **upsample.__kwdefaults__)
-    assert_allclose(job.run_in_strips(1, shares.append), upsample(low, guide), atol=1e-6)
+    assert_allclose(job.run_in_pieces(1, shares.append), upsample(low, guide), atol=1e-6)
     assert len(shares) > 1
     assert shares == sorted(shares)
     assert shares[-1] == 1

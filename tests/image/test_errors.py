@@ -13,7 +13,7 @@ GREY, COLOUR = noise(8, 9), noise(8, 9, 3)
     ("change", "error", "message"),
     [
         ({"guide": noise(8, 9, 5)}, ValueError, "ambiguous: expected ndim=2 .* or ndim=3"),
-        ({"guide": noise(1, 8, 9, 3, 1)}, ValueError, "no batch axis"),
+        ({"guide": noise(1, 8, 9, 3, 1)}, ValueError, "or ndim: the number of spatial axes"),
         ({"guide": noise(9, 8)}, ValueError, r"spatial shape .*\(9, 8\)"),
         ({"guide": noise(8, 0)}, ValueError, "guide .* no empty axis"),
         ({"guide": [[1.0]]}, TypeError, "guide must be an array"),
@@ -47,6 +47,7 @@ def test_shared_arguments(function, change, error, message):
         (lambda: bilateral_filter(COLOUR, mask=COLOUR > 0), r"mask .* expected \(8, 9\)"),
         (lambda: upsample(GREY, noise(64, 72), mask=noise(64, 72) > 0), r"expected \(8, 9\)"),
         (lambda: upsample(GREY, noise(64, 72), radius=2), r"radius is 2, .* \(4, 4\)"),
+        (lambda: upsample(GREY, COLOUR, sampling="mean"), "sampling is 'mean', .* point, area"),
         (lambda: refine_labels(COLOUR, GREY, steps=-1), "steps must be from 0"),
         (lambda: refine_labels(COLOUR, GREY, strength=np.nan), "strength must be from 0"),
     ],

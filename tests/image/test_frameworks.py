@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from pacx.image import bilateral_filter, refine_labels, upsample
 from tests.image.scenes import noise
@@ -20,6 +22,7 @@ CALLS = {
     "filter": (partial(bilateral_filter, radius=2, mode="reflect"), (HOLED, noise(6, 7, 3))),
     "own guide": (partial(bilateral_filter, radius=2), (HOLED,)),
     "upsample": (upsample, (HOLED, noise(9, 14))),
+    "areas": (partial(upsample, sampling="area"), (HOLED, noise(9, 14))),
     "refine": (partial(refine_labels, steps=2, strength=0.3), (HOLED, noise(6, 7, 3))),
 }
 each_call = pytest.mark.parametrize(("function", "arrays"), CALLS.values(), ids=CALLS)
@@ -47,7 +50,14 @@ def test_torch(function, arrays):
     assert_allclose(sum(found), expected, rtol=1e-3)
 
 
-@each_call
+@pytest.mark.parametrize(
+    ("function", "arrays"),
+    [
+        # XLA takes a quarter of a minute to compile all the rounds.
+        pytest.param(*call, id=name, marks=[pytest.mark.exhaustive] * (name == "areas"))
+        for name, call in CALLS.items()
+    ],
+)
 def test_jax_under_jit_vmap_and_grad(function, arrays):
     def loss(arrays):
         result = function(*arrays)
@@ -59,6 +69,32 @@ def test_jax_under_jit_vmap_and_grad(function, arrays):
     directions, expected = slope(function, arrays)
     found = [(np.asarray(g)[1] * d).sum() for g, d in zip(gradients, directions, strict=True)]
     assert_allclose(sum(found), expected, rtol=1e-3)
+
+
+@each_call
+def test_torch_neither_reads_values_nor_copies_tables_from_the_host(function, arrays):
+    """Either would wait on a GPU. Meta tensors take the same way, and have no values to read."""
+    sources = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
+            sources.extend(tensor.device.type for tensor in tensors)
+            return operator(*args, **kwargs or {})
+
+    tensors = [torch.empty(array.shape, device="meta") for array in arrays]
+    with Watch():
+        found = function(*tensors)
+    assert found.shape == function(*arrays).shape
+    assert set(sources) == {"meta"}
+
+
+def test_an_array_with_no_namespace_is_told_how_to_get_one():
+    class OnDevice:
+        __cuda_array_interface__ = None
+
+    with pytest.raises(TypeError, match=r"image must be an array .* cupy.asarray views it"):
+        bilateral_filter(OnDevice())
 
 
 def test_sigma_color_can_be_learned():

@@ -40,6 +40,16 @@ def test_any_ratio_keeps_the_field_of_view(small, extra):
     assert np.abs(found - places)[inner].max() <= 0.5 / large + 0.02 / small
 
 
+@pytest.mark.parametrize("sampling", ["point", "area"])
+def test_a_long_axis_where_numpys_integers_have_32_bits(sampling, monkeypatch):
+    """As NumPy 1.26 has them on Windows."""
+    arange = np.arange
+    ramp = np.linspace(0, 1, 20001, dtype=np.float32)
+    monkeypatch.setattr(np, "arange", lambda *a, **k: arange(*a, **{"dtype": "i4"} | k))
+    found = upsample(ramp, np.zeros(60000), ndim=1, sampling=sampling)
+    assert_allclose(found, arange(60000) / 59999, atol=1e-4)
+
+
 @pytest.mark.parametrize("small", [(40, 50), (27, 33), (11, 9), (6, 7)])
 def test_any_ratio_puts_the_edge_exactly_at_the_guides(small):
     guide = two_regions(41, 53)

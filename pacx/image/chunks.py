@@ -1,6 +1,6 @@
-"""Dask arrays, for `pacx.image`: overlapping chunks, each handled by its own kind's adapter.
+"""Dask arrays: overlapping chunks, each of which is computed as an array in memory.
 
-Arrays here are `(C, *space)`. Nothing is computed.
+Arrays here are `(N, C, *space)`. Nothing is computed.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from dask.task_spec import Alias, DataNode, Task
 from pacx.spec.geometry import Shape
 from pacx.spec.problem import Array
 
-Spans = Sequence[Sequence[slice]]  # for each spatial axis, one span per chunk
+Spans = Sequence[Sequence[slice]]  # for the batch and each spatial axis, one span per chunk
 
 
 def example_chunk(name: str, array: Array) -> Array:
@@ -34,23 +34,32 @@ def example_chunk(name: str, array: Array) -> Array:
 
 
 def result_spans(arrays: Sequence[Array], shape: Shape) -> Spans:
-    """The chunks of the first Dask array among these, stretched to `shape`."""
-    lazy = [array for array in arrays if isinstance(array, da.Array)]
-    chunks = lazy[0].chunks[1:] if lazy else [(size,) for size in shape]
+    """The chunks of the first Dask array among these, stretched to `shape`: `(N, *space)`."""
+    lazy = [array.chunks for array in arrays if isinstance(array, da.Array)]
+    chunks = [lazy[0][0], *lazy[0][2:]] if lazy else [(size,) for size in shape]
     spans = []
     for sizes, size in zip(chunks, shape, strict=True):
-        total = sum(sizes)
-        cuts = sorted({0, *(end * size // total for end in accumulate(sizes))})
-        spans.append([slice(start, stop) for start, stop in pairwise(cuts)])
+        total = max(sum(sizes), 1)
+        cuts = sorted({0, size, *(end * size // total for end in accumulate(sizes))})
+        spans.append([slice(start, stop) for start, stop in pairwise(cuts)] or [slice(0, 0)])
     return spans
 
 
-def survey(function: Callable[..., Array], samples: Sequence[Array]) -> Any:
-    """`function(*samples)`, on whole arrays, as an argument for `map_regions`."""
-    if not any(isinstance(sample, da.Array) for sample in samples):
-        return function(*samples)
+def survey(
+    function: Callable[..., Array], samples: Sequence[Array], items: Sequence[slice]
+) -> Array:
+    """`function(*samples)` on whole pictures, which gives a number for each, for `map_regions`."""
     apart = [_read_apart(s) if isinstance(s, da.Array) else s for s in samples]
-    return dask.delayed(function, pure=True)(*apart)
+    whole = [[slice(0, size)] for size in samples[0].shape[2:]]
+    cut = [None if s is None else overlapping(s, [items, *whole]) for s in apart]
+    first: Any = cut[0]
+    return da.map_blocks(
+        function,
+        *cut,
+        chunks=(first.chunks[0], *[1] * (first.ndim - 1)),
+        meta=meta_from_array(first, dtype=float),
+        token="pacx-survey",
+    )
 
 
 def _read_apart(array: Array) -> Array:
@@ -76,8 +85,10 @@ def _read_apart(array: Array) -> Array:
 
 def overlapping(array: Array, windows: Spans) -> Array:
     """An array whose chunks are these windows of `array`, each with all its channels."""
-    array = da.asarray(array).rechunk({0: -1}, method="tasks")
-    for axis, along in enumerate(windows, 1):
+    items, *others = windows
+    batch = -1 if array.shape[0] == 1 else _sizes(items)  # one mask may serve the whole batch
+    array = da.asarray(array).rechunk({0: batch, 1: -1}, method="tasks")
+    for axis, along in enumerate(others, 2):
         before = (slice(None),) * axis
         parts = [array[(*before, span)].rechunk({axis: -1}, method="tasks") for span in along]
         array = da.concatenate(parts, axis)
@@ -89,18 +100,21 @@ def map_regions(
 ) -> Array:
     """The array whose chunks are `compute(region, *arguments)`, with each array's own chunk."""
     image = arguments[0]
-    sizes = [tuple([span.stop - span.start for span in along]) for along in spans]
     return da.map_blocks(
-        partial(_compute_region, compute, spans),
+        partial(_compute_region, compute, spans[1:]),
         *arguments,
-        chunks=(image.chunks[0], *sizes),
+        chunks=(*image.chunks[:2], *map(_sizes, spans[1:])),
         meta=meta_from_array(image, dtype=dtype),
         token="pacx",
     )
 
 
+def _sizes(spans: Sequence[slice]) -> Shape:
+    return tuple([span.stop - span.start for span in spans])
+
+
 def _compute_region(
     compute: Callable[..., Array], spans: Spans, *arguments: Any, block_id: Shape
 ) -> Array:
-    region = tuple([along[index] for along, index in zip(spans, block_id[1:], strict=True)])
+    region = tuple([along[index] for along, index in zip(spans, block_id[2:], strict=True)])
     return compute(region, *arguments)

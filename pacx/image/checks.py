@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from math import inf, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,46 +16,70 @@ MAX_RADIUS = limits.MAX_WINDOW // 2
 MAX_STEPS = 1000
 MAX_STRENGTH = 1e6
 MODES = ("inside", "reflect", "symmetric", "edge")
+SAMPLINGS = ("point", "area")
 
 _MOST_CHANNELS_OF_A_PICTURE = 4
+_MOST_AXES = 64
+_FRAMES_TO_THE_CALLER = 5  # check_axes, arrange, a plan, a public function
 
 
-def check_ndim(ndim: object, channel_axis: object, name: str, shape: Shape) -> int:
-    """The number of spatial axes: as given, or read from the guide's shape."""
+class Axes(NamedTuple):
+    """How many axes of every array are the batch's, and how many are space."""
+
+    batch: int
+    space: int
+
+
+def check_axes(ndim: object, channel_axis: object, name: str, shape: Shape) -> Axes:
+    """As `ndim` says, or as read from the guide's shape."""
     if channel_axis is not None:
-        check_integer("channel_axis", channel_axis, -4, 3)
-    if ndim is not None:
-        return check_integer("ndim", ndim, 1, 3)
+        check_integer("channel_axis", channel_axis, -_MOST_AXES, _MOST_AXES - 1)
     rank = len(shape)
+    if ndim is not None:
+        space = check_integer("ndim", ndim, 1, 3)
+        return Axes(max(rank - space - (channel_axis is not None), 0), space)
     if rank == 2 or (rank == 3 and channel_axis is None):
-        return rank
-    if rank == 4 or (
-        rank == 3 and shape[_channel_axis(channel_axis, name, shape)] <= _MOST_CHANNELS_OF_A_PICTURE
-    ):
-        return rank - 1
-    if rank == 3:
+        return Axes(0, rank)
+    if rank not in (3, 4) or channel_axis is None:
+        raise ValueError(
+            f"{name} has shape {shape}, expected a picture or a volume, or ndim: the number of "
+            "spatial axes in a batch or a signal"
+        )
+    axis = _channel_axis(channel_axis, name, shape)
+    if rank == 3 and shape[axis] > _MOST_CHANNELS_OF_A_PICTURE:
         raise ValueError(
             f"{name} has shape {shape}, which is ambiguous: expected ndim=2 for a picture with "
             f"channels on axis {channel_axis}, or ndim=3 for a volume"
         )
-    raise ValueError(
-        f"{name} has shape {shape}, expected a picture or a volume with no batch axis, or ndim=1 "
-        "for a signal"
-    )
-
-
-def check_channel_axis(ndim: int, channel_axis: object, name: str, shape: Shape) -> int | None:
-    """Which axis of this array holds channels, if any."""
-    if 0 in shape:
-        raise ValueError(f"{name} has shape {shape}, expected no empty axis")
-    if len(shape) == ndim:
-        return None
-    if len(shape) != ndim + 1:
-        raise ValueError(
-            f"{name} has shape {shape}, expected {ndim} spatial axes (ndim) and at most one of "
-            "channels"
+    if rank == 4 and axis == 1:
+        warnings.warn(
+            f"{name} has shape {shape} with channels on axis 1, and is taken for a volume: give "
+            "ndim=2 for a batch of pictures, or ndim=3 for a volume",
+            stacklevel=_FRAMES_TO_THE_CALLER,
         )
-    return _channel_axis(channel_axis, name, shape)
+    return Axes(0, rank - 1)
+
+
+def check_channel_axis(axes: Axes, channel_axis: object, name: str, shape: Shape) -> int | None:
+    """Which axis of this array holds channels, if any."""
+    if 0 in shape[axes.batch :]:
+        raise ValueError(f"{name} has shape {shape}, expected no empty axis")
+    if len(shape) == sum(axes):
+        return None
+    if len(shape) != sum(axes) + 1:
+        batch = f"{axes.batch} batch axes like the guide, " * bool(axes.batch)
+        advice = "; in a batch the guide needs a channel axis too" * (len(shape) > sum(axes))
+        raise ValueError(
+            f"{name} has shape {shape}, expected {batch}{axes.space} spatial axes (ndim) and at "
+            f"most one of channels{advice}"
+        )
+    axis = _channel_axis(channel_axis, name, shape)
+    if axis < axes.batch:
+        raise ValueError(
+            f"channel_axis is {channel_axis}, expected it to follow the {axes.batch} batch axes "
+            f"of {name}, which has shape {shape}"
+        )
+    return axis
 
 
 def _channel_axis(channel_axis: Any, name: str, shape: Shape) -> int:
@@ -65,9 +90,17 @@ def _channel_axis(channel_axis: Any, name: str, shape: Shape) -> int:
     return int(channel_axis) % len(shape)
 
 
-def check_mask(shape: Shape, name: str, space: Shape) -> None:
-    if shape != space:
-        raise ValueError(f"mask has shape {shape}, expected {space}: the spatial shape of {name}")
+def check_same_batch(name: str, batch: Shape, guide_batch: Shape) -> None:
+    if batch != guide_batch:
+        raise ValueError(f"guide has batch shape {guide_batch}, expected {batch} like {name}")
+
+
+def check_mask(shape: Shape, name: str, batch: Shape, space: Shape) -> None:
+    if shape not in (space, batch + space):
+        per_item = f", or {batch + space}" * bool(batch)
+        raise ValueError(
+            f"mask has shape {shape}, expected {space}: the spatial shape of {name}{per_item}"
+        )
 
 
 def check_same_space(name: str, space: Shape, guide_space: Shape) -> None:
@@ -82,10 +115,10 @@ def check_enlargement(space: Shape, guide_space: Shape) -> None:
         )
 
 
-def check_mode(mode: object) -> str:
-    if not isinstance(mode, str) or mode not in MODES:
-        raise ValueError(f"mode is {mode!r}, expected one of {', '.join(MODES)}")
-    return mode
+def check_name(name: str, value: object, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}, expected one of {', '.join(choices)}")
+    return value
 
 
 def check_strength(strength: object) -> float:

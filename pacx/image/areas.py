@@ -1,0 +1,222 @@
+"""Upsampling from means over areas: a picture with the guide's edges, whose means are `low`.
+
+It grows in steps that double its size. Each step enlarges it linearly, and then repeats:
+
+1. Add what its means lack of `low`, mostly near its own edges, where it is least certain.
+2. Clip to the range of `low` nearby.
+3. Filter it, guided by the guide at that scale and by its own values, which keeps edges steep.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import ceil, log2
+from typing import Any, NamedTuple
+
+from pacx import api
+from pacx.affinity import Gaussian
+from pacx.image import checks, guiding, holes
+from pacx.image.arrays import cast, namespace
+from pacx.image.job import Operation, Region
+from pacx.image.operands import Operands
+from pacx.image.resampling import Extent, Scale, extremes, linear, means, nearest, select
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Array
+
+_COLOR_SHARE = 0.05
+_SIGMA_SPATIAL = {1: 3.0, 2: 3.0, 3: 2.0}  # by the number of axes, in pixels of each step
+_EFFORT, _LAST_EFFORT = (4, 1.0), (2, 0.6)  # rounds, and the filter's radius over sigma_spatial
+_GAIN = 1.3  # more than all of the lack is added, since the filter takes some back
+_MOMENTUM = 0.5
+# As shares of the spread of `low`:
+_FIRST_SIGMA, _LAST_SIGMA = 0.27, 0.11  # of its own values, falling from round to round
+_LEAST_DOUBT = 0.03  # what a flat part counts for, beside the height of an edge
+# In pixels of `low`:
+_RANGE_RADIUS = 3
+_FILLING_RADIUS = 2
+_FILLING_SIGMA = 0.6
+_FILLING_SOFTNESS = 2.5  # its sigma_color, over the filter's
+
+
+class _Step(NamedTuple):
+    shape: Shape
+    rounds: int
+    radius: Shape  # of its filter
+
+
+def plan(
+    small: Shape, shape: Shape, sigma_spatial: object, radius: object, backend: str | None
+) -> Operation:
+    rank, ratios = len(shape), [large / size for size, large in zip(small, shape, strict=True)]
+    sigma_spatial = _SIGMA_SPATIAL[rank] if sigma_spatial is None else sigma_spatial
+    sigmas = checks.check_sigma_spatial(sigma_spatial, rank)
+    count, steps = max(round(log2(max(ratios))), 1), []
+    for left in reversed(range(count)):
+        sizes = [max(-(-large // 2**left), size) for size, large in zip(small, shape, strict=True)]
+        # The last of several steps has the most pixels, and the least left to do.
+        rounds, reach = _LAST_EFFORT if count > 1 and not left else _EFFORT
+        window = [min(ceil(reach * s), size - 1) for s, size in zip(sigmas, sizes, strict=True)]
+        steps.append(_Step(tuple(sizes), rounds, checks.check_window((*window,), "sigma_spatial")))
+    filling = [_FILLING_RADIUS] * rank
+    if radius is not None:
+        given = zip(checks.check_radius(radius, rank), small, shape, strict=True)
+        filling = [max(min(-(-r * size // large), size), size < large) for r, size, large in given]
+    filled = checks.check_window(tuple(filling), "radius")
+    return _FromAreas(shape, backend, _COLOR_SHARE, sigmas, small, tuple(steps), filled)
+
+
+class _Cells(NamedTuple):
+    """What is known at the scale of `low`, in units of its spread."""
+
+    scale: Scale
+    means: Array
+    valid: Array  # where a mean was given; None: everywhere
+    defined: Array  # where one was given or filled in; None: everywhere
+    least: Array
+    greatest: Array
+
+
+@dataclass(frozen=True)
+class _FromAreas(Operation):
+    small: Shape
+    steps: tuple[_Step, ...]
+    filling: Shape  # in pixels of `low`
+
+    @property
+    def needs_image_spread(self) -> bool:
+        return True
+
+    def windows(self, axis: int, span: slice) -> tuple[slice, slice]:
+        small, reach = self.small[axis], self._reach(axis)
+        under = Extent(self.shape[axis], span).at(small).span
+        cells = slice(max(under.start - reach, 0), min(under.stop + reach, small))
+        pixels = Extent(small, cells).at(self.shape[axis]).span
+        return cells, self.around(axis, pixels, holes.MENDING_RADIUS)
+
+    def _reach(self, axis: int) -> int:
+        """How many pixels of `low` the effect of a window's end travels."""
+        pixels = [self.small[axis] / step.shape[axis] for step in self.steps]
+        reach = sum(pixels) + self.filling[axis] + _RANGE_RADIUS
+        for step, before, pixel in zip(self.steps, [1, *pixels], pixels, strict=False):
+            reach += before + pixel
+            for _ in range(step.rounds):
+                reach = ceil(reach + pixel) + 0.5 + step.radius[axis] * pixel
+        return ceil(reach) + 2
+
+    def apply(self, operands: Operands, region: Region, dtype: str) -> tuple[Array, Array]:
+        xp, windows = namespace(operands.image), [*map(self.windows, range(len(region)), region)]
+        small = [Extent(size, cells) for size, (cells, _) in zip(self.small, windows, strict=True)]
+        scales = [[*map(Extent.at, small, step.shape)] for step in self.steps]
+        low, valid = cast(operands.image, dtype), holes.valid_pixels(operands.image, operands.mask)
+        if operands.guide is None:
+            guide = holes.fill(low, valid, self.filling, self.backend)
+        else:
+            guide = guiding.prepared(operands.guide, dtype, self.backend)
+        guide, sigma = self._with_numbers(guide, operands)
+        guides = [select(guide, _within([e.span for e in scales[-1]], [w[1] for w in windows]))]
+        for finer, coarser in zip(scales[:0:-1], scales[-2::-1], strict=True):
+            guides.insert(0, means(guides[0], finer, coarser))
+
+        least, greatest = extremes(low, valid, [max(r, _RANGE_RADIUS) for r in self.filling])
+        defined = None
+        if valid is not None:
+            low, defined = self._filled(low, valid, means(guides[0], scales[0], small), sigma)
+        unit = cast(operands.image_spread, dtype)
+        low, *bounds = (guiding.in_units(planes, unit) for planes in (low, least, greatest))
+        cells = _Cells(small, low, valid, defined, *bounds)
+
+        values, scale = low, small
+        for step, finer, guide in zip(self.steps, scales, guides, strict=True):
+            values, scale = _enlarged(values, defined, scale, finer), finer
+            defined = None if valid is None else nearest(cells.defined, small, scale)
+            doubt = _Doubt.of(values, defined, scale, cells)
+            values = self._sharpened(values, defined, guide, sigma, doubt, step)
+
+        wanted = _within(region, [extent.span for extent in scale])
+        result = [Extent(size, span) for size, span in zip(self.shape, region, strict=True)]
+        values = select(values + doubt.lack(values), wanted) * unit
+        values = xp.maximum(values, nearest(least, small, result))
+        values = xp.minimum(values, nearest(greatest, small, result))
+        return values, None if valid is None else select(defined, wanted)
+
+    def _with_numbers(self, guide: Array, operands: Operands) -> tuple[Array, tuple[float, ...]]:
+        """The guide with plain numbers for sigmas, which those of the values can then join."""
+        guide, sigma = guiding.with_sigma(guide, operands, self.color_share)
+        if isinstance(sigma, tuple):
+            return guide, sigma
+        unit = namespace(guide).reshape(sigma, (-1, *[1] * len(self.shape)))
+        return guiding.in_sigmas(guide, unit)
+
+    def _filled(self, low: Array, valid: Array, guide: Array, sigma: Any) -> tuple[Array, Array]:
+        falloff = [_FILLING_SIGMA * max(r / _FILLING_RADIUS, 1) for r in self.filling]
+        around, defined = api.pool(
+            low,
+            guide,
+            [2 * r + 1 for r in self.filling],
+            padding="same",
+            affinity=Gaussian([_FILLING_SOFTNESS * each for each in sigma], falloff),
+            normalize=True,
+            mask=valid,
+            return_mask=True,
+            backend=self.backend,
+        )
+        return namespace(low).where(valid, low, around), defined
+
+    def _sharpened(
+        self, values: Array, defined: Array, guide: Array, sigma: Any, doubt: _Doubt, step: _Step
+    ) -> Array:
+        xp, cells, earlier = namespace(values), doubt.cells, None
+        least = nearest(cells.least, cells.scale, doubt.scale)
+        greatest = nearest(cells.greatest, cells.scale, doubt.scale)
+        for done in range(step.rounds):
+            values = xp.minimum(xp.maximum(values + doubt.lack(values, _GAIN), least), greatest)
+            own = _FIRST_SIGMA * (_LAST_SIGMA / _FIRST_SIGMA) ** (done / (step.rounds - 1))
+            filtered = api.pool(
+                values,
+                xp.concat([guide, values], axis=1),
+                [2 * r + 1 for r in step.radius],
+                padding="same",
+                affinity=Gaussian([*sigma, *[own] * values.shape[1]], self.sigma_spatial),
+                normalize=True,
+                mask=defined,
+                backend=self.backend,
+            )
+            values = filtered if earlier is None else filtered + _MOMENTUM * (filtered - earlier)
+            earlier = filtered
+        return values
+
+
+class _Doubt(NamedTuple):
+    """How much of its cell's error each pixel of one step is to take."""
+
+    scale: Scale
+    cells: _Cells
+    weights: Array
+    mean_weights: Array  # at the scale of `low`
+
+    @classmethod
+    def of(cls, values: Array, defined: Array, scale: Scale, cells: _Cells) -> _Doubt:
+        least, greatest = extremes(values, defined, [1] * len(scale))
+        weights = greatest - least + _LEAST_DOUBT
+        return cls(scale, cells, weights, means(weights, scale, cells.scale))
+
+    def lack(self, values: Array, gain: float = 1.0) -> Array:
+        """What to add to `values`, for their means to come close to those that were given."""
+        cells = self.cells
+        error = gain * (cells.means - means(values, self.scale, cells.scale)) / self.mean_weights
+        if cells.valid is not None:
+            error = namespace(values).where(cells.valid, error, 0)
+        return self.weights * linear(error, cells.scale, self.scale)
+
+
+def _enlarged(values: Array, defined: Array, source: Scale, target: Scale) -> Array:
+    if defined is None:
+        return linear(values, source, target)
+    xp = namespace(values)
+    weights = linear(xp.astype(defined, values.dtype), source, target)
+    return linear(xp.where(defined, values, 0), source, target) / xp.where(weights > 0, weights, 1)
+
+
+def _within(spans: Any, windows: Any) -> list[slice]:
+    """The spans, counted from the starts of windows that hold them."""
+    return [slice(s.start - w.start, s.stop - w.start) for s, w in zip(spans, windows, strict=True)]

@@ -1,0 +1,124 @@
+"""What this package needs of arrays beyond the array API standard."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+
+from pacx.spec.checks.values import type_name
+from pacx.spec.problem import FLOAT_DTYPES, Array
+
+_namespaces: dict[type, Any] = {}  # looking one up costs as much as a small array operation
+
+
+def namespace(array: Array) -> Any:
+    if type(array) not in _namespaces:
+        _namespaces[type(array)] = compat.array_namespace(array)
+    return _namespaces[type(array)]
+
+
+def check_namespace(name: str, array: Array) -> None:
+    if compat.is_array_api_obj(array) and not isinstance(array, np.generic):
+        return
+    if hasattr(array, "__cuda_array_interface__"):
+        advice = ": cupy.asarray views it with no copy"
+    else:
+        advice = ": numpy.from_dlpack views it with no copy" * hasattr(array, "__dlpack__")
+    raise TypeError(
+        f"{name} must be an array of NumPy, CuPy, PyTorch, JAX or Dask, or another with an array "
+        f"namespace, got {type_name(array)}{advice}"
+    )
+
+
+def is_lazy(array: Array) -> bool:
+    return bool(compat.is_dask_array(array))
+
+
+def is_tracer(array: Array) -> bool:
+    """JAX's stand-in for an array, which has no device yet."""
+    return "jax" in sys.modules and isinstance(array, sys.modules["jax"].core.Tracer)
+
+
+def dtype_of(array: Array) -> str:
+    return getattr(array.dtype, "name", None) or str(array.dtype).rpartition(".")[2]
+
+
+def is_float(array: Array) -> bool:
+    return dtype_of(array) in FLOAT_DTYPES
+
+
+def cast(array: Array, dtype: str) -> Array:
+    xp = namespace(array)
+    return xp.astype(array, getattr(xp, dtype, dtype), copy=False)  # NumPy names no bfloat16
+
+
+def widest_float(like: Array) -> str:
+    """float64, unless JAX has it switched off."""
+    xp = namespace(like)
+    return str(xp.result_type(float).name) if compat.is_jax_namespace(xp) else "float64"
+
+
+def contiguous(array: Array) -> Array:
+    if compat.is_torch_array(array):
+        return array.contiguous()
+    return getattr(namespace(array), "ascontiguousarray", lambda same: same)(array)
+
+
+def on_device_of(array: Array) -> AbstractContextManager[Any]:
+    """CuPy computes on its current device, which need not be the array's."""
+    return array.device if compat.is_cupy_array(array) else nullcontext()
+
+
+def positions(span: slice, like: Array) -> Array:
+    """The span's indices in 64 bits, from which to compute tables for `like`.
+
+    They are made on its device, since a copy to there would block the host. JAX may have no such
+    integers, and gets NumPy's, which it takes in without waiting.
+    """
+    xp = namespace(like)
+    if compat.is_jax_namespace(xp):
+        return np.arange(span.start, span.stop, dtype=np.int64)
+    return xp.arange(span.start, span.stop, dtype=xp.int64, device=compat.device(like))
+
+
+def table_for(like: Array, table: Array) -> Array:
+    """A table that was computed from `positions`, as an array of `like`'s kind."""
+    xp = namespace(like)
+    return xp.asarray(table) if compat.is_jax_namespace(xp) else table
+
+
+def clamp(array: Array, lowest: float, highest: float) -> Array:
+    """Unlike array-api-compat's `clip`, this never indexes by a mask, which waits on a device."""
+    xp = namespace(array)
+    return xp.where(array < lowest, lowest, xp.where(array > highest, highest, array))
+
+
+def surely_all(flags: Array) -> bool:
+    """False where looking would wait on a device or spoil a trace. For shortcuts only."""
+    if compat.is_torch_array(flags):
+        torch = sys.modules["torch"]
+        recording = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if recording or type(flags) is not torch.Tensor or not flags.is_cpu:
+            return False
+        try:
+            return bool(flags.all())
+        except RuntimeError:  # vmap and make_fx show no values
+            return False
+    if compat.is_jax_array(flags) and not is_tracer(flags):
+        return all(device.platform == "cpu" for device in flags.devices()) and bool(flags.all())
+    return isinstance(flags, np.ndarray) and bool(flags.all())
+
+
+def overwrite(array: Array, keep: Array, value: Any) -> Array:
+    """`where(keep, array, value)`, in the array's own memory if its kind allows that."""
+    xp = namespace(array)
+    if compat.is_torch_array(array):
+        return array.masked_fill_(~keep, value)
+    if hasattr(xp, "copyto"):
+        xp.copyto(array, xp.asarray(value, dtype=array.dtype), where=~keep)
+        return array
+    return xp.where(keep, array, value)

@@ -1,0 +1,49 @@
+"""A guide and its `sigma_color`, as the kernels take them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pacx.image import holes
+from pacx.image.arrays import cast, clamp, dtype_of, is_float, namespace
+from pacx.image.operands import Operands
+from pacx.image.spread import center, centered_integers, is_wide_integer
+from pacx.spec.problem import Array
+
+_MOST_SIGMAS = 1e15  # as far from everything as infinity is, but its square is finite
+
+
+def prepared(guide: Array, dtype: str, backend: str | None) -> Array:
+    """The guide in `dtype`, finite everywhere, and centred first if `dtype` would lose digits."""
+    if is_wide_integer(guide):
+        return centered_integers(guide, dtype)
+    if not is_float(guide):
+        return cast(guide, dtype)
+    zero: Any = 0
+    if (dtype_of(guide), dtype) == ("float64", "float32"):
+        middle = center(guide)
+        guide, zero = guide - middle, cast(-middle, dtype)
+    guide, radius = cast(guide, dtype), (holes.MENDING_RADIUS,) * (guide.ndim - 2)
+    return holes.fill(guide, holes.valid_pixels(guide), radius, backend, zero)
+
+
+def with_sigma(guide: Array, operands: Operands, share: float) -> tuple[Array, Any]:
+    """The guide and one sigma for all of its batch: numbers, or an array of one axis.
+
+    By default each item has a sigma of its own, and is then brought to units of it.
+    """
+    xp, sigma = namespace(guide), operands.sigma_color
+    if sigma is None:
+        sigma = share * operands.guide_spread
+        if guide.shape[0] != 1:
+            return in_sigmas(guide, sigma)
+    return guide, sigma if isinstance(sigma, tuple) else xp.reshape(sigma, (-1,))
+
+
+def in_sigmas(guide: Array, sigma: Array) -> tuple[Array, tuple[float, ...]]:
+    """The guide in units of `sigma`, and the sigmas of one that go with it."""
+    return in_units(guide - center(guide), sigma), (1.0,) * guide.shape[1]
+
+
+def in_units(planes: Array, unit: Array) -> Array:
+    return clamp(planes / cast(unit, dtype_of(planes)), -_MOST_SIGMAS, _MOST_SIGMAS)

@@ -1,0 +1,153 @@
+"""Upsampling from point samples: one normalised transposed pooling, by any ratio."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import ceil
+from typing import Any, NamedTuple
+
+from pacx import api
+from pacx.affinity import Gaussian
+from pacx.image import checks, guiding, holes
+from pacx.image.arrays import cast, positions
+from pacx.image.job import Operation, Region
+from pacx.image.operands import Operands
+from pacx.image.resampling import select
+from pacx.spec.geometry import Shape
+from pacx.spec.problem import Array
+
+_COLOR_SHARE = 0.125
+# Defaults, in pixels of the small picture.
+_SIGMA_SPATIAL = 0.6
+_LEAST_RADIUS = 2
+_RADIUS_IN_SIGMAS = 2
+
+
+class _Grid(NamedTuple):
+    """One axis, divided into `stride` slots for each pixel of the small picture.
+
+    Transposed pooling needs a whole stride. At a whole ratio the slots are the guide's pixels.
+    Otherwise they are a little finer: each slot shows the nearest guide pixel, and each result is
+    read from the nearest slot, which shows that very pixel. Only distances are rounded.
+    """
+
+    low: int
+    high: int
+
+    @property
+    def stride(self) -> int:
+        return -(-self.high // self.low)
+
+    @property
+    def offset(self) -> int:
+        """The slot of the small picture's first pixel."""
+        return (self.stride - 1) // 2
+
+    @property
+    def is_whole(self) -> bool:
+        return self.high % self.low == 0
+
+    @property
+    def slots_per_pixel(self) -> float:
+        return self.stride * self.low / self.high
+
+    def slot_of(self, pixel: Any) -> Any:
+        """`((pixel + 1/2) / ratio - 1/2) * stride + offset`, with halves rounded up."""
+        twice = (2 * pixel + 1) * self.low * self.stride - self.high * self.stride
+        return (twice + self.high) // (2 * self.high) + self.offset
+
+    def pixel_of(self, slot: Any) -> Any:
+        """The inverse of `slot_of`, with halves rounded down. It may lie beyond the ends."""
+        twice = (2 * (slot - self.offset) + self.stride) * self.high
+        return (twice - 1) // (2 * self.low * self.stride)
+
+
+def plan(
+    small: Shape, shape: Shape, sigma_spatial: object, radius: object, backend: str | None
+) -> Operation:
+    grids = tuple(map(_Grid, small, shape))
+    if sigma_spatial is None:
+        in_pixels = tuple([_SIGMA_SPATIAL * grid.high / grid.low for grid in grids])
+        sigmas = [_SIGMA_SPATIAL * grid.stride for grid in grids]
+    else:
+        in_pixels = checks.check_sigma_spatial(sigma_spatial, len(grids))
+        sigmas = [s * grid.slots_per_pixel for s, grid in zip(in_pixels, grids, strict=True)]
+    radii = _default_radii(grids, sigmas) if radius is None else _given_radii(grids, radius)
+    return _FromPoints(shape, backend, _COLOR_SHARE, in_pixels, grids, tuple(sigmas), radii)
+
+
+def _default_radii(grids: tuple[_Grid, ...], sigmas: list[float]) -> Shape:
+    """In slots. At a huge ratio the window gives up its margin before it is refused."""
+    for least in (_LEAST_RADIUS, 1.5, 1, 0):
+        radii = tuple(
+            min(
+                ceil(max(least * g.stride, _RADIUS_IN_SIGMAS * sigma, g.stride // 2)),
+                g.low * g.stride - 1,
+            )
+            for g, sigma in zip(grids, sigmas, strict=True)
+        )
+        if checks.window_fits(radii):
+            break
+    return checks.check_window(radii, "this ratio and sigma_spatial")
+
+
+def _given_radii(grids: tuple[_Grid, ...], radius: object) -> Shape:
+    """In slots."""
+    pairs = list(zip(checks.check_radius(radius, len(grids)), grids, strict=True))
+    radii = tuple([min(ceil(r * g.slots_per_pixel), g.low * g.stride - 1) for r, g in pairs])
+    least = tuple([grid.stride // 2 for grid in grids])
+    if any(r < needed for r, needed in zip(radii, least, strict=True)):
+        raise ValueError(
+            f"radius is {radius}, expected at least {least}: it is in guide pixels, and every "
+            "window must reach a pixel of low"
+        )
+    return checks.check_window(radii, "radius")
+
+
+@dataclass(frozen=True)
+class _FromPoints(Operation):
+    grids: tuple[_Grid, ...]
+    sigma_in_slots: tuple[float, ...]
+    radius: Shape  # in slots
+
+    def windows(self, axis: int, span: slice) -> tuple[slice, slice]:
+        grid, radius = self.grids[axis], self.radius[axis]
+        first = max((grid.slot_of(span.start) - radius) // grid.stride, 0)
+        stop = min((grid.slot_of(span.stop - 1) + radius) // grid.stride + 1, grid.low)
+        shown = slice(grid.pixel_of(first * grid.stride), grid.pixel_of(stop * grid.stride - 1) + 1)
+        return slice(first, stop), self.around(axis, shown, holes.MENDING_RADIUS)
+
+    def apply(self, operands: Operands, region: Region, dtype: str) -> tuple[Array, Array]:
+        low, valid = cast(operands.image, dtype), holes.valid_pixels(operands.image, operands.mask)
+        if operands.guide is None:
+            guide = holes.fill(low, valid, self.radius, self.backend)
+        else:
+            guide = guiding.prepared(operands.guide, dtype, self.backend)
+        guide, sigma = guiding.with_sigma(guide, operands, self.color_share)
+        shown, kept = zip(
+            *[self._slots(a, span, low) for a, span in enumerate(region)], strict=True
+        )
+        result, defined = api.pool_transpose(
+            low,
+            select(guide, shown),
+            [2 * r + 1 for r in self.radius],
+            stride=[grid.stride for grid in self.grids],
+            padding=[r - grid.offset for r, grid in zip(self.radius, self.grids, strict=True)],
+            output_padding=[grid.stride - 1 - 2 * grid.offset for grid in self.grids],
+            affinity=Gaussian(sigma, self.sigma_in_slots),
+            normalize=True,
+            mask=valid,
+            return_mask=True,
+            backend=self.backend,
+        )
+        return select(result, kept), select(defined, kept)
+
+    def _slots(self, axis: int, span: slice, like: Array) -> tuple[Any, Any]:
+        """The pixel of the guide's window that each slot shows, and the slot of each result."""
+        grid, (cells, pixels) = self.grids[axis], self.windows(axis, span)
+        first, stop = cells.start * grid.stride, cells.stop * grid.stride
+        if grid.is_whole:
+            shown = slice(first - pixels.start, stop - pixels.start)
+            return shown, slice(span.start - first, span.stop - first)
+        shown = grid.pixel_of(positions(slice(first, stop), like)) - pixels.start
+        return shown, grid.slot_of(positions(span, like)) - first

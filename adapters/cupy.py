@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -11,51 +12,67 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pacx.adapters import device_arrays
-from pacx.adapters.base import EagerAdapter, Layout
-from pacx.adapters.prepare import Description
-from pacx.kernels.contract import Buffer, Context, Device
+from pacx.adapters.base import Adapter, Description, Memory
+from pacx.adapters.launch import launch
+from pacx.adapters.numpy import arranged
+from pacx.kernels.contract import Context, Device, Layout
+from pacx.kernels.driver import entered
 from pacx.spec.geometry import Shape
-from pacx.spec.problem import Array
+from pacx.spec.problem import Array, Call
 
 
-class CupyAdapter(EagerAdapter):
+class CupyAdapter(Adapter, Memory):
     kind = "a CuPy array"
+    follows_layout = True
+
+    def run(self, call: Call) -> tuple[Array, ...]:
+        return launch(self, call)
+
+    def signature(self, array: Array) -> Hashable:
+        data = array.data
+        return array.shape, array.strides, array.dtype, data.device_id, data.ptr % array.itemsize
 
     def describe(self, name: str, array: Array) -> Description:
         device_arrays.check_readable(name, array, array.data.ptr)
-        return array.shape, array.dtype.name, Device("cuda", array.data.device_id)
+        return Description(array.shape, array.dtype.name, Device("cuda", array.data.device_id))
 
-    def convert(self, array: Array, dtype: str, layout: Layout) -> Array:
-        if array.dtype == dtype and (layout == "any" or array.flags.c_contiguous):
-            return array
-        with cupy.cuda.Device(array.data.device_id):
-            return array.astype(dtype, order="C")
-
-    def empty(self, shape: Shape, dtype: str, device: Device, layout: Layout) -> Array:
-        with cupy.cuda.Device(device.ordinal):
-            return cupy.empty(shape, dtype)
-
-    def full(self, shape: Shape, value: int, dtype: str, device: Device) -> Array:
-        with cupy.cuda.Device(device.ordinal):
-            return cupy.full(shape, value, dtype)
-
-    def view(self, array: Array) -> Buffer:
+    def strides(self, array: Array) -> Shape:
         # The fields of a DLPack capsule, read directly: older CuPy exports a negative stride as a
         # huge positive one, and every export asks the driver about the pointer.
-        return device_arrays.view(array, array.data.ptr)
+        return device_arrays.strides(array)
+
+    def address(self, array: Array) -> int:
+        address: int = array.data.ptr
+        return address
+
+    def empty(self, layout: Layout, device: Device) -> Array:
+        with entered(device.ordinal):
+            return arranged(cupy.ndarray(layout.shape, layout.dtype), layout)
+
+    def full(self, layout: Layout, value: int, device: Device) -> Array:
+        with entered(device.ordinal):
+            return arranged(cupy.full(layout.shape, value, layout.dtype), layout)
+
+    def convert(self, array: Array, layout: Layout, device: Device) -> Array:
+        copy = self.empty(layout, device)
+        with entered(device.ordinal):
+            cupy.copyto(copy, array, casting="unsafe")
+        return copy
 
     def context(self, device: Device) -> Context:
         stream = cupy.cuda.get_current_stream(device.ordinal).ptr
-        allow_tf32 = os.environ.get("CUPY_TF32", "0") not in ("", "0")
-        return Context(device, partial(self.scratch, device), stream=stream, allow_tf32=allow_tf32)
+        return Context(device, partial(self.scratch, device), 1, False, stream, self.allows_tf32())
+
+    def allows_tf32(self) -> bool:
+        return os.environ.get("CUPY_TF32", "0") not in ("", "0")
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
-        with cupy.cuda.Device(array.data.device_id):
+        with entered(array.data.device_id):
             values = cupy.asnumpy(array)
         return np.asarray(values, np.float32 if array.dtype.name == "bfloat16" else None)
 
     def from_numpy(self, values: NDArray[Any], dtype: str, device: Device) -> Array:
-        with cupy.cuda.Device(device.ordinal):
+        with entered(device.ordinal):
             return cupy.asarray(np.array(values, dtype))
 
 

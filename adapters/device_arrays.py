@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pacx.kernels.contract import Buffer
+from pacx.spec.geometry import Shape
 from pacx.spec.problem import Array
 
 
@@ -19,6 +19,5 @@ def check_readable(name: str, array: Array, address: int) -> None:
         )
 
 
-def view(array: Array, address: int) -> Buffer:
-    strides = tuple([step // array.dtype.itemsize for step in array.strides])
-    return Buffer(address, array.shape, strides, array.dtype.name, array)
+def strides(array: Array) -> Shape:
+    return tuple([step // array.dtype.itemsize for step in array.strides])

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -15,57 +15,39 @@ from numpy.typing import NDArray
 
 from pacx import kernels
 from pacx.adapters import dlpack
-from pacx.adapters.base import Adapter
+from pacx.adapters.base import Adapter, Description, Memory
+from pacx.adapters.launch import launch
 from pacx.adapters.numpy import ADAPTER as NUMPY
-from pacx.adapters.prepare import Description, Prepared, prepare
-from pacx.kernels.contract import CPU, Buffer, Context, Device
+from pacx.kernels.contract import CPU, Buffer, Context, Device, Layout
+from pacx.kernels.driver import entered
+from pacx.spec.checks.arrays import check_arrays, check_devices
 from pacx.spec.geometry import Shape
-from pacx.spec.problem import Array, Call, Problem
+from pacx.spec.operands import operand
+from pacx.spec.problem import Array, Call, Options, Problem, Result, working_dtype
 
-_DLPACK_CUDA = 2
-
-
-class _Launch(NamedTuple):
-    """The static part of a call, on which `jax.jit` caches."""
-
-    problem: Problem
-    backend: str | None
-    names: tuple[str, ...]
+Arrays = dict[str, Array]
 
 
 class JaxAdapter(Adapter):
     kind = "a JAX array"
 
     def describe(self, name: str, array: Array) -> Description:
+        """A tracer has no device yet, and is said to be on the default one."""
         device = _default_device() if _is_traced(array) else _device_of(name, array)
-        return tuple(array.shape), array.dtype.name, device
+        return Description(tuple(array.shape), array.dtype.name, device)
 
-    def prepare(self, call: Call) -> Prepared:
-        if not any(_is_traced(array) for array in call.arrays.values()):
-            return super().prepare(call)
-        # A tracer has no device yet. The callback will see the real one.
-        device = Device(kernels.BACKENDS[call.backend].device) if call.backend else None
-        described = [
-            (name, (tuple(array.shape), array.dtype.name, device or _default_device()))
-            for name, array in call.arrays.items()
-        ]
-        return prepare(call.options, tuple(described), call.backend)
-
-    def forward(self, call: Call) -> tuple[Array, ...]:
-        prepared = self.prepare(call)
-        launch = _Launch(prepared.problem, call.backend, tuple(call.arrays))
-        outputs: tuple[Array, ...] = _forward(launch, prepared.dtypes["y"], *call.arrays.values())
-        return outputs
-
-    def backward(self, call: Call, grad_y: Array, names: Sequence[str]) -> dict[str, Array]:
-        prepared = self.prepare(call)
-        if any(_is_traced(array) for array in (grad_y, *call.arrays.values())):
-            prepared = prepared._replace(device=self.describe("grad_y", grad_y)[2])
-        self.check_grad_y(prepared, grad_y)
-        launch = _Launch(prepared.problem, call.backend, tuple(call.arrays))
-        arrays = _in_working_dtype(prepared.dtypes["y"], (grad_y, *call.arrays.values()))
-        gradients = _backward(launch, tuple(names), *arrays)
-        return {name: gradients[name].astype(prepared.dtypes[name]) for name in names}
+    def run(self, call: Call) -> tuple[Array, ...]:
+        options, arrays = call
+        _, results = _check(call)
+        if not any(map(_is_traced, arrays.values())):
+            devices = {name: _device_of(name, array) for name, array in arrays.items()}
+            check_devices(devices)
+            kernels.select(options.backend, next(iter(devices.values())), options.affinity)
+        elif options.backend is not None:  # else the callback will see which device it is
+            device = Device(kernels.BACKENDS[options.backend].device)
+            kernels.select(options.backend, device, options.affinity)
+        found = _run(options, arrays)
+        return tuple([found[name] for name in results])
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
         return NUMPY.to_numpy(np.asarray(array))
@@ -90,91 +72,133 @@ def _device_of(name: str, array: Array) -> Device:
     return CPU if device.platform == "cpu" else Device("cuda", device.local_hardware_id)
 
 
-def _in_working_dtype(result_dtype: str, arrays: Sequence[Array]) -> list[Array]:
+def _dtypes(arrays: Arrays) -> dict[str, str]:
+    return {name: array.dtype.name for name, array in arrays.items()}
+
+
+def _check(call: Call) -> tuple[Problem, dict[str, Result]]:
+    shapes, dtypes = {name: tuple(a.shape) for name, a in call.arrays.items()}, _dtypes(call.arrays)
+    problem = check_arrays(call.options, shapes, dtypes)
+    return problem, problem.results(shapes, dtypes)
+
+
+@partial(jax.jit, static_argnums=0)
+def _run(options: Options, arrays: Arrays) -> Arrays:
+    _, results = _check(Call(options, arrays))
     # Half types are widened here: which backend will run is not known while tracing.
-    working = "float64" if result_dtype == "float64" else "float32"
-    return [array.astype(working) for array in arrays]
+    working = working_dtype(_dtypes(arrays))
+    operands = {
+        name: (array if operand(name).has_gradient else jax.lax.stop_gradient(array)).astype(
+            working
+        )
+        for name, array in arrays.items()
+    }
+    step = _call_backend if "grad_y" in arrays else _differentiable
+    found = step(options, _varying_alike(operands))
+    return {name: found[name].astype(dtype) for name, (_, dtype) in results.items()}
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _forward(launch: _Launch, dtype: str, *arrays: Array) -> tuple[Array, ...]:
-    operands = [
-        jax.lax.stop_gradient(array) if name == "mask" else array
-        for name, array in zip(launch.names, _in_working_dtype(dtype, arrays), strict=True)
-    ]
-    outputs = _differentiable(launch, *operands)
-    y = outputs["y"].astype(dtype)
-    if not launch.problem.options.return_mask:
-        return (y,)
-    return y, outputs.get("output_mask", jnp.ones(launch.problem.output_mask_shape, bool))
+def _varying_axes(arrays: Arrays) -> frozenset[Any]:
+    """The axes of a `shard_map` along which any of the arrays differs from device to device."""
+    return reduce(
+        frozenset.union, [jax.typeof(a).manual_axis_type.varying for a in arrays.values()]
+    )
 
 
-def _outputs(launch: _Launch, *arrays: Array) -> dict[str, Array]:
-    problem = launch.problem
-    outputs = {"y": (problem.result_shape, arrays[0].dtype)}
-    if problem.options.return_mask and problem.has_divisor:
-        outputs["output_mask"] = (problem.output_mask_shape, bool)
-    return _call_backend("forward", launch, dict(zip(launch.names, arrays, strict=True)), outputs)
+def _varying(array: Array, axes: frozenset[Any]) -> Array:
+    missing = axes - _varying_axes({"array": array})
+    return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _backward(
-    launch: _Launch, wanted: tuple[str, ...], grad_y: Array, *arrays: Array
-) -> dict[str, Array]:
-    inputs = dict(zip(launch.names, arrays, strict=True), grad_y=grad_y)
-    outputs = {name: (inputs[name].shape, grad_y.dtype) for name in wanted}
-    return _call_backend("backward", launch, inputs, outputs)
+def _varying_alike(arrays: Arrays) -> Arrays:
+    """JAX then sums a replicated operand's gradient over the devices, as for its own operators."""
+    axes = _varying_axes(arrays)
+    return {name: _varying(array, axes) for name, array in arrays.items()}
 
 
-def _outputs_and_residuals(launch: _Launch, *primals: CustomVJPPrimal) -> tuple[Any, Any]:
-    arrays = [primal.value for primal in primals]
+def _call_backend(options: Options, arrays: Arrays) -> Arrays:
+    problem, results = _check(Call(options, arrays))
+    found = {}
+    if not problem.batch:
+        found = {name: jnp.zeros(*result) for name, result in results.items()}
+    elif "output_mask" in results and not problem.has_divisor:
+        found["output_mask"] = jnp.ones(*results["output_mask"])
+        options = options._replace(return_mask=False)
+    types = {n: jax.ShapeDtypeStruct(*r) for n, r in results.items() if n not in found}  # type: ignore[no-untyped-call]
+    if types:
+        callback: Callable[..., Arrays] = buffer_callback(
+            partial(_launch, options, tuple(types)), types, vmap_method="sequential"
+        )
+        found |= callback(arrays)
+    return {name: _varying(array, _varying_axes(arrays)) for name, array in found.items()}
+
+
+def _outputs_and_residuals(options: Options, primals: Mapping[str, CustomVJPPrimal]) -> Any:
+    arrays = {name: primal.value for name, primal in primals.items()}
     # Residuals must be arrays, but a dict's keys are structure: they carry the names.
-    wanted = dict.fromkeys(n for n, p in zip(launch.names, primals, strict=True) if p.perturbed)
-    return _outputs(launch, *arrays), (arrays, wanted)
+    wanted = dict.fromkeys(name for name, primal in primals.items() if primal.perturbed)
+    return _call_backend(options, arrays), (arrays, wanted)
 
 
-def _cotangents(launch: _Launch, residuals: Any, given: dict[str, Array]) -> tuple[Array, ...]:
-    arrays, wanted = residuals
+def _cotangents(options: Options, residuals: Any, given: Arrays) -> tuple[Arrays]:
+    arrays, perturbed = residuals
     if isinstance(given["y"], SymbolicZero):
-        return (None,) * len(arrays)
-    names = tuple([name for name in wanted if name != "mask"])
-    gradients = _backward(launch, names, given["y"], *arrays)
-    return tuple([gradients.get(name) for name in launch.names])
+        return (dict.fromkeys(arrays),)
+    wanted = tuple([name for name in perturbed if operand(name).has_gradient])
+    found = _run(*Call(options, arrays).backward(given["y"], wanted))
+    return ({name: found.get(f"grad_{name}") for name in arrays},)
 
 
-_differentiable = jax.custom_vjp(_outputs, nondiff_argnums=(0,))
+_differentiable = jax.custom_vjp(_call_backend, nondiff_argnums=(0,))
 _differentiable.defvjp(_outputs_and_residuals, _cotangents, symbolic_zeros=True)
 
 
-def _call_backend(
-    direction: str, launch: _Launch, inputs: dict[str, Array], outputs: dict[str, tuple[Shape, Any]]
-) -> dict[str, Array]:
-    if not launch.problem.batch or not outputs:
-        return {name: jnp.zeros(*output) for name, output in outputs.items()}
-    types = {name: jax.ShapeDtypeStruct(*output) for name, output in outputs.items()}  # type: ignore[no-untyped-call]
-    callback = partial(_run_kernels, direction, launch)
-    call: Callable[..., dict[str, Array]] = buffer_callback(
-        callback, types, vmap_method="sequential"
-    )
-    return call(inputs)
-
-
-def _run_kernels(
-    direction: str, launch: _Launch, execution: Any, outputs: dict[str, Any], inputs: dict[str, Any]
+def _launch(
+    options: Options, results: tuple[str, ...], execution: Any, outputs: Arrays, inputs: Arrays
 ) -> None:
     """XLA calls this with its buffers, each time the computation runs."""
-    kind, ordinal = next(iter(outputs.values())).__dlpack_device__()
-    if kind == _DLPACK_CUDA:
-        device, stream = Device("cuda", ordinal), execution.stream
-        context = Context(device, partial(_cuda_scratch, device, stream), stream=stream)
+    device = dlpack.device_of("y", *outputs[results[0]].__dlpack_device__())
+    views = {n: dlpack.read(n, buffer.__dlpack__())[0] for n, buffer in (inputs | outputs).items()}
+    names = sorted(inputs, key=lambda name: name == "grad_y")
+    call = Call(options._replace(channels_last=()), {name: views[name] for name in names})
+    if device.kind == "cpu":
+        launch(XlaBuffers([views[name] for name in results], device, 0), call)
     else:
-        context = NUMPY.context(CPU)
-    run = getattr(kernels.select(launch.backend, context.device), direction)
-    run(launch.problem, _views(inputs), _views(outputs), context)
+        with entered(device.ordinal):
+            launch(XlaBuffers([views[name] for name in results], device, execution.stream), call)
 
 
-def _views(buffers: dict[str, Any]) -> dict[str, Buffer]:
-    return {name: dlpack.view(buffer.__dlpack__()) for name, buffer in buffers.items()}
+class XlaBuffers(Memory):
+    """The memory of one callback. XLA has converted the inputs, and allocated the results."""
+
+    def __init__(self, results: list[Buffer], device: Device, stream: int) -> None:
+        self._results, self._device, self._stream = iter(results), device, stream
+
+    def signature(self, array: Buffer) -> Hashable:
+        return array.layout, self._device
+
+    def describe(self, name: str, array: Buffer) -> Description:
+        return Description(array.shape, array.dtype, self._device)
+
+    def strides(self, array: Buffer) -> Shape:
+        return array.strides
+
+    def address(self, array: Buffer) -> int:
+        return array.address
+
+    def empty(self, layout: Layout, device: Device) -> Buffer:
+        return next(self._results)
+
+    def full(self, layout: Layout, value: int, device: Device) -> Buffer:
+        raise AssertionError("constant results are made outside the callback")
+
+    def convert(self, array: Buffer, layout: Layout, device: Device) -> Buffer:
+        raise AssertionError("operands are converted outside the callback")
+
+    def context(self, device: Device) -> Context:
+        if device.kind == "cpu":
+            return NUMPY.context(device)
+        return Context(device, partial(_cuda_scratch, self._stream), stream=self._stream)
 
 
 class _XlaStream(NamedTuple):
@@ -184,18 +208,21 @@ class _XlaStream(NamedTuple):
         return 0, self.handle
 
 
-def _cuda_scratch(device: Device, handle: int, shape: Shape, dtype: str) -> Buffer:
+def _cuda_scratch(handle: int, shape: Shape, dtype: str) -> Buffer:
     """A callback cannot allocate from XLA, so scratch is CuPy's, ordered on XLA's stream."""
     import cupy
 
-    with cupy.cuda.Device(device.ordinal):
-        if hasattr(cupy.cuda.Stream, "from_external"):
-            stream = cupy.cuda.Stream.from_external(_XlaStream(handle))
-        else:
-            stream = cupy.cuda.ExternalStream(handle)
-        with stream:
-            array = cupy.empty(shape, dtype)
-    return Buffer(array.data.ptr, shape, dlpack.contiguous_strides(shape), dtype, array)
+    current = cupy.cuda.get_current_stream()
+    if hasattr(cupy.cuda.Stream, "from_external"):
+        stream = cupy.cuda.Stream.from_external(_XlaStream(handle))
+    else:
+        stream = cupy.cuda.ExternalStream(handle)
+    stream.use()  # leaving a `with stream` would forget a stream that was chosen by `use`
+    try:
+        array = cupy.empty(shape, dtype)
+    finally:
+        current.use()
+    return Layout.dense(shape, dtype).at(array.data.ptr, array)
 
 
 ADAPTER = JaxAdapter()

@@ -5,7 +5,7 @@ Numba has no current stream. Each array names one instead, and a call runs on th
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,12 @@ from numba import cuda
 from numpy.typing import NDArray
 
 from pacx.adapters import device_arrays
-from pacx.adapters.base import EagerAdapter, Layout
-from pacx.adapters.prepare import Description
-from pacx.kernels.contract import Buffer, Context, Device
-from pacx.kernels.numba_cuda import launch, plan, views
+from pacx.adapters.base import Adapter, Description, Memory
+from pacx.adapters.launch import launch
+from pacx.kernels.contract import Context, Device, Layout
+from pacx.kernels.driver import entered
+from pacx.kernels.numba_cuda import launch as kernels
+from pacx.kernels.numba_cuda import plan
 from pacx.spec.geometry import Shape
 from pacx.spec.problem import Array, Call
 
@@ -38,7 +40,7 @@ def _device(array: Array) -> Device:
     return Device("cuda", array.gpu_data.context.device.id if error else ordinal)  # error: empty
 
 
-class NumbaAdapter(EagerAdapter):
+class NumbaAdapter(Adapter, Memory):
     kind = "a Numba device array"
 
     def __init__(self, stream: Any = 0, handle: int = 0) -> None:
@@ -52,21 +54,19 @@ class NumbaAdapter(EagerAdapter):
             return self
         (handle, stream), *others = streams.items()
         for _, other in others:
-            with cuda.gpus[device.ordinal]:
+            with entered(device.ordinal):
                 ready = cuda.event(timing=False)
                 ready.record(other)
                 ready.wait(stream)
         return NumbaAdapter(stream, handle)
 
-    def forward(self, call: Call) -> tuple[Array, ...]:
-        device = self.prepare(call).device
-        return self._on_stream_of(call.arrays.values(), device).run_forward(call)
+    def run(self, call: Call) -> tuple[Array, ...]:
+        device = _device(next(iter(call.arrays.values())))
+        return launch(self._on_stream_of(call.arrays.values(), device), call)
 
-    def backward(self, call: Call, grad_y: Array, names: Sequence[str]) -> dict[str, Array]:
-        prepared = self.prepare(call)
-        self.check_grad_y(prepared, grad_y)
-        adapter = self._on_stream_of((*call.arrays.values(), grad_y), prepared.device)
-        return adapter.run_backward(call, grad_y, names)
+    def signature(self, array: Array) -> Hashable:
+        misalignment = _address(array) % array.dtype.itemsize
+        return array.shape, array.strides, array.dtype, _device(array), misalignment
 
     def describe(self, name: str, array: Array) -> Description:
         if array.dtype.name == "bfloat16":
@@ -75,47 +75,50 @@ class NumbaAdapter(EagerAdapter):
                 "float64; pass bfloat16 as a CuPy array or a torch tensor"
             )
         device_arrays.check_readable(name, array, _address(array))
-        return array.shape, array.dtype.name, _device(array)
+        return Description(array.shape, array.dtype.name, _device(array))
 
-    def convert(self, array: Array, dtype: str, layout: Layout) -> Array:
-        if array.dtype == dtype and (layout == "any" or views.is_contiguous(self.view(array))):
-            return array
-        device = _device(array)
-        result = self.empty(array.shape, dtype, device, "contiguous")
-        if result.size:
-            self._run(plan.copy(self.view(array), self.view(result)), device)
-        return result
+    def strides(self, array: Array) -> Shape:
+        return device_arrays.strides(array)
 
-    def empty(self, shape: Shape, dtype: str, device: Device, layout: Layout) -> Array:
-        with cuda.gpus[device.ordinal]:
-            return cuda.device_array(shape, np.dtype(dtype), stream=self._stream)
+    def address(self, array: Array) -> int:
+        return _address(array)
 
-    def full(self, shape: Shape, value: int, dtype: str, device: Device) -> Array:
-        result = self.empty(shape, dtype, device, "contiguous")
+    def empty(self, layout: Layout, device: Device) -> Array:
+        dtype = np.dtype(layout.dtype)
+        strides = tuple([stride * dtype.itemsize for stride in layout.strides])
+        with entered(device.ordinal):
+            return cuda.device_array(layout.shape, dtype, strides, stream=self._stream)
+
+    def full(self, layout: Layout, value: int, device: Device) -> Array:
+        result = self.empty(layout, device)
         if result.size:
             self._run(plan.fill(value, self.view(result)), device)
         return result
 
-    def view(self, array: Array) -> Buffer:
-        return device_arrays.view(array, _address(array))
+    def convert(self, array: Array, layout: Layout, device: Device) -> Array:
+        result = self.empty(layout, device)
+        if result.size:
+            self._run(plan.copy(self.view(array), self.view(result)), device)
+        return result
 
     def context(self, device: Device) -> Context:
         return Context(device, partial(self.scratch, device), stream=self._handle)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
         device = _device(array)
-        packed = self._on_stream_of([array], device).convert(array, array.dtype.name, "contiguous")
-        with cuda.gpus[device.ordinal]:
+        layout = Layout.dense(array.shape, array.dtype.name)
+        packed = self._on_stream_of([array], device).convert(array, layout, device)
+        with entered(device.ordinal):
             values: NDArray[Any] = packed.copy_to_host()
             cuda.synchronize()
         return values
 
     def from_numpy(self, values: NDArray[Any], dtype: str, device: Device) -> Array:
-        with cuda.gpus[device.ordinal]:
+        with entered(device.ordinal):
             return cuda.to_device(np.array(values, dtype, order="C"))
 
     def _run(self, step: plan.Launch, device: Device) -> None:
-        launch.run([step], device.ordinal, self._handle)
+        kernels.run([step], device.ordinal, self._handle)
 
 
 ADAPTER = NumbaAdapter()

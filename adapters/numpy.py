@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from functools import cache, partial
+from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pacx.adapters.base import EagerAdapter, Layout
-from pacx.adapters.prepare import Description
-from pacx.kernels.contract import CPU, Buffer, Context, Device
+from pacx.adapters.base import Adapter, Description, Memory
+from pacx.adapters.launch import launch
+from pacx.kernels.contract import CPU, Context, Device, Layout
 from pacx.settings import num_threads
 from pacx.spec.geometry import Shape
-from pacx.spec.problem import Array
+from pacx.spec.problem import Array, Call
 
 
-@cache
-def _dtype_name(dtype: np.dtype[Any]) -> str:
-    return dtype.name
-
-
-class NumpyAdapter(EagerAdapter):
+class NumpyAdapter(Adapter, Memory):
     kind = "a NumPy array"
+
+    def run(self, call: Call) -> tuple[Array, ...]:
+        return launch(self, call)
+
+    def signature(self, array: Array) -> Hashable:
+        return type(array), array.shape, array.strides, array.dtype, array.flags.aligned
 
     def describe(self, name: str, array: Array) -> Description:
         if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
@@ -30,22 +32,28 @@ class NumpyAdapter(EagerAdapter):
                 f"{name} is a NumPy masked array, whose mask would be ignored; expected a plain "
                 "array, with mask= for the missing pixels"
             )
-        return array.shape, _dtype_name(array.dtype), CPU
+        return Description(array.shape, array.dtype.name, CPU)
 
-    def convert(self, array: Array, dtype: str, layout: Layout) -> Array:
-        if array.dtype != dtype or not array.flags.aligned:
-            with np.errstate(over="ignore"):
-                return np.array(array, dtype, order="C")
-        return np.asarray(array, order=None if layout == "any" else "C")
+    def strides(self, array: Array) -> Shape | None:
+        if not (array.flags.aligned and array.dtype.isnative and array.itemsize):
+            return None
+        return tuple([stride // array.itemsize for stride in array.strides])
 
-    def empty(self, shape: Shape, dtype: str, device: Device, layout: Layout) -> Array:
-        return np.empty(shape, dtype)
+    def address(self, array: Array) -> int:
+        address: int = array.ctypes.data
+        return address
 
-    def full(self, shape: Shape, value: int, dtype: str, device: Device) -> Array:
-        return np.full(shape, value, dtype)
+    def empty(self, layout: Layout, device: Device) -> Array:
+        return arranged(np.empty(layout.shape, layout.dtype), layout)
 
-    def view(self, array: Array) -> Buffer:
-        return Buffer.from_numpy(array)
+    def full(self, layout: Layout, value: int, device: Device) -> Array:
+        return arranged(np.full(layout.shape, value, layout.dtype), layout)
+
+    def convert(self, array: Array, layout: Layout, device: Device) -> Array:
+        copy = self.empty(layout, device)
+        with np.errstate(over="ignore"):
+            copy[...] = array
+        return copy
 
     def context(self, device: Device) -> Context:
         return Context(device, partial(self.scratch, device), num_threads())
@@ -55,6 +63,15 @@ class NumpyAdapter(EagerAdapter):
 
     def from_numpy(self, values: NDArray[Any], dtype: str, device: Device) -> Array:
         return np.asarray(values, dtype)
+
+
+def arranged(array: Array, layout: Layout) -> Array:
+    """A new NumPy or CuPy array's memory, as channels-last if the dense layout is."""
+    shape = layout.shape
+    if len(shape) < 3 or layout.strides[1] != 1:
+        return array
+    moved = array.reshape(shape[0], *shape[2:], shape[1])
+    return moved.transpose(0, len(shape) - 1, *range(1, len(shape) - 1))
 
 
 ADAPTER = NumpyAdapter()

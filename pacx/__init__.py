@@ -1,7 +1,7 @@
 """Pixel-adaptive convolution (Su et al., CVPR 2019) for NumPy, CuPy, PyTorch and JAX."""
 
 from pacx import image
-from pacx.affinity import Gaussian, InversePower
+from pacx.affinity import DotProduct, Gaussian, InversePower
 from pacx.api import adapting_kernel, conv, conv_transpose, pool, pool_transpose, vjp
 from pacx.kernels import backends
 from pacx.settings import set_num_threads, use_backend
@@ -9,6 +9,7 @@ from pacx.settings import set_num_threads, use_backend
 __version__ = "0.1.0"
 
 __all__ = [
+    "DotProduct",
     "Gaussian",
     "InversePower",
     "adapting_kernel",

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from pacx.adapters import common_adapter
-from pacx.adapters.base import Adapter
-from pacx.affinity import Gaussian, InversePower
-from pacx.settings import chosen_backend, traced_backend
-from pacx.spec.checks.arguments import check_arguments, check_wrt
+from pacx.affinity import Affinity
+from pacx.settings import chosen_backend
+from pacx.spec.checks.arguments import check_call, check_wrt
+from pacx.spec.geometry import Border
+from pacx.spec.operands import OPERANDS
 from pacx.spec.problem import Array, Call, Operator
 
-Affinity = Gaussian | InversePower
 Sizes = int | Sequence[int]
 
 
@@ -34,6 +33,9 @@ def conv(
     return_mask: bool = False,
     kernel: Array = None,
     backend: str | None = None,
+    center: Array = None,
+    logits: Array = None,
+    border: Border = "absent",
 ) -> Any:
     """Convolves `x` with `weight` times the adapting kernel `K` that `guide` gives.
 
@@ -54,13 +56,39 @@ def conv(
         return_mask: Also return the boolean output mask, `(N, 1, *output)`.
         kernel: A ready `K`, `(N or 1, H, *window, *output)`, in place of a guide.
         backend: A name from `backends()`. The default suits the arrays' device.
+        center: `(N or 1, G, *output)`: what each tap's guide is compared with, in place of the
+            guide at the middle tap. In attention's words it is the query, and `guide` the key.
+        logits: Multiplies the affinity by `exp(logits)`: `(N or 1, H or 1, *window, *output)`, or
+            with ones for all the output axes. It may stand alone, with `guide=None`.
+        border: What a tap outside the input reads: nothing (`"absent"`), `"zeros"`, which count
+            in a normalisation, or what `numpy.pad` gives for `"edge"` or `"reflect"`.
 
     Returns:
         `(N, O, *output)`, of `x`'s kind, dtype and device; with `return_mask`, a pair.
     """
-    geometry = None, stride, padding, 0, dilation, groups
-    stage = guide, kernel, mask, affinity, normalize, return_mask
-    return _run(check_arguments("conv", False, x, weight, bias, *geometry, *stage, backend))
+    call = check_call(
+        "conv",
+        dict(
+            x=x,
+            guide=guide,
+            center=center,
+            logits=logits,
+            kernel=kernel,
+            mask=mask,
+            weight=weight,
+            bias=bias,
+        ),
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        border=border,
+        affinity=affinity,
+        normalize=normalize,
+        return_mask=return_mask,
+        backend=chosen_backend(backend),
+    )
+    return _run(call)
 
 
 def conv_transpose(
@@ -80,6 +108,8 @@ def conv_transpose(
     return_mask: bool = False,
     kernel: Array = None,
     backend: str | None = None,
+    center: Array = None,
+    logits: Array = None,
 ) -> Any:
     """Upsamples `x` by a transposed convolution that adapts to a guide of the output's size.
 
@@ -97,9 +127,30 @@ def conv_transpose(
     Returns:
         `(N, O, *output)`, of `x`'s kind, dtype and device; with `return_mask`, a pair.
     """
-    geometry = None, stride, padding, output_padding, dilation, groups
-    stage = guide, kernel, mask, affinity, normalize, return_mask
-    return _run(check_arguments("conv", True, x, weight, bias, *geometry, *stage, backend))
+    call = check_call(
+        "conv",
+        dict(
+            x=x,
+            guide=guide,
+            center=center,
+            logits=logits,
+            kernel=kernel,
+            mask=mask,
+            weight=weight,
+            bias=bias,
+        ),
+        transposed=True,
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        dilation=dilation,
+        groups=groups,
+        affinity=affinity,
+        normalize=normalize,
+        return_mask=return_mask,
+        backend=chosen_backend(backend),
+    )
+    return _run(call)
 
 
 def pool(
@@ -117,6 +168,10 @@ def pool(
     return_mask: bool = False,
     kernel: Array = None,
     backend: str | None = None,
+    center: Array = None,
+    logits: Array = None,
+    size: Sizes | None = None,
+    border: Border = "absent",
 ) -> Any:
     """Filters each channel of `x` with the adapting kernel `K` that `guide` gives.
 
@@ -130,13 +185,30 @@ def pool(
         guide: `(N or 1, G, *space)`, or None with `kernel`.
         kernel_size: The window: one integer or one per axis, odd with a guide.
         weight: `window`-shaped and shared by all channels. The default is ones.
+        size: The output's size, no less than the input's, in place of `stride` and `padding`.
+            Each window is centred on the input cell that holds its output's centre.
+        border: Also `"shift"`: a window that would leave the input moves inward.
 
     Returns:
         `(N, C, *output)`, of `x`'s kind, dtype and device; with `return_mask`, a pair.
     """
-    geometry = kernel_size, stride, padding, 0, dilation, 1
-    stage = guide, kernel, mask, affinity, normalize, return_mask
-    return _run(check_arguments("pool", False, x, weight, None, *geometry, *stage, backend))
+    call = check_call(
+        "pool",
+        dict(
+            x=x, guide=guide, center=center, logits=logits, kernel=kernel, mask=mask, weight=weight
+        ),
+        kernel_size=kernel_size,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        size=size,
+        border=border,
+        affinity=affinity,
+        normalize=normalize,
+        return_mask=return_mask,
+        backend=chosen_backend(backend),
+    )
+    return _run(call)
 
 
 def pool_transpose(
@@ -155,6 +227,8 @@ def pool_transpose(
     return_mask: bool = False,
     kernel: Array = None,
     backend: str | None = None,
+    center: Array = None,
+    logits: Array = None,
 ) -> Any:
     """Upsamples each channel of `x`: `pool` with the geometry of `conv_transpose`.
 
@@ -168,9 +242,23 @@ def pool_transpose(
     Returns:
         `(N, C, *output)`, of `x`'s kind, dtype and device; with `return_mask`, a pair.
     """
-    geometry = kernel_size, stride, padding, output_padding, dilation, 1
-    stage = guide, kernel, mask, affinity, normalize, return_mask
-    return _run(check_arguments("pool", True, x, weight, None, *geometry, *stage, backend))
+    call = check_call(
+        "pool",
+        dict(
+            x=x, guide=guide, center=center, logits=logits, kernel=kernel, mask=mask, weight=weight
+        ),
+        transposed=True,
+        kernel_size=kernel_size,
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        dilation=dilation,
+        affinity=affinity,
+        normalize=normalize,
+        return_mask=return_mask,
+        backend=chosen_backend(backend),
+    )
+    return _run(call)
 
 
 def adapting_kernel(
@@ -187,10 +275,14 @@ def adapting_kernel(
     mask: Array = None,
     return_mask: bool = False,
     backend: str | None = None,
+    center: Array = None,
+    logits: Array = None,
+    size: Sizes | None = None,
+    border: Border = "absent",
 ) -> Any:
     """Computes `K` alone, to inspect it or to pass it as `kernel=` to several calls.
 
-    Arguments not listed are as in `conv` and `conv_transpose`.
+    Arguments not listed are as in the other four. Pass `K` on with the same `size` and `border`.
 
     Args:
         guide: `(N, G, *space)`: the size of the input or, if transposed, of the output.
@@ -198,12 +290,26 @@ def adapting_kernel(
         transposed: Make the kernel of a transposed operator.
 
     Returns:
-        `(N, H, *window, *output)`, where `H` is `G` for a channel-wise affinity and else 1;
+        `(N, H, *window, *output)`, where `H` is the affinity's number of heads;
         float64 for a float64 guide and else float32. With `return_mask`, a pair.
     """
-    geometry = kernel_size, stride, padding, output_padding, dilation, 1
-    stage = guide, None, mask, affinity, normalize, return_mask
-    return _run(check_arguments("kernel", transposed, None, None, None, *geometry, *stage, backend))
+    call = check_call(
+        "kernel",
+        dict(guide=guide, center=center, logits=logits, mask=mask),
+        transposed=transposed,
+        kernel_size=kernel_size,
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        dilation=dilation,
+        size=size,
+        border=border,
+        affinity=affinity,
+        normalize=normalize,
+        return_mask=return_mask,
+        backend=chosen_backend(backend),
+    )
+    return _run(call)
 
 
 _OPERATORS: dict[Callable[..., Any], tuple[Operator, bool]] = {
@@ -229,51 +335,45 @@ def vjp(
         function: `conv`, `conv_transpose`, `pool`, `pool_transpose` or `adapting_kernel`.
         wrt: The names of the gradients to compute. The default is all.
     """
-    adapter, call = _route(bind(function, args, kwargs))
-    dtypes = {name: adapter.describe(name, array)[1] for name, array in call.arrays.items()}
-    names = check_wrt(wrt, dtypes)
+    call = bind(function, args, kwargs)
+    adapter = common_adapter(call.arrays)
+    dtypes = {name: adapter.describe(name, array).dtype for name, array in call.arrays.items()}
+    wanted = check_wrt(wrt, dtypes)
+    outputs = adapter.run(call)
+    result_class = type(outputs[0])  # not the arguments', if those have no array namespace
 
     def pullback(grad_y: Array) -> dict[str, Array]:
-        _adapter({**call.arrays, "grad_y": grad_y})
-        return adapter.backward(call, grad_y, names)
+        backward = call.backward(grad_y, wanted)
+        if type(grad_y) is not result_class:
+            common_adapter(backward.arrays)
+        return dict(zip(wanted, adapter.run(backward), strict=True))
 
-    return _unpack(adapter.forward(call)), pullback
+    return _unpack(outputs), pullback
 
 
 def bind(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-    """The call that `function(*args, **kwargs)` would make."""
+    """The call that `function(*args, **kwargs)` would make, with its backend fixed."""
     if not any(function is known for known in _OPERATORS):
         names = ", ".join(f"pacx.{known.__name__}" for known in _OPERATORS)
         raise TypeError(f"function must be one of {names}, got {function!r}")
     operator, transposed = _OPERATORS[function]
-    arguments = inspect.signature(function).bind(*args, **kwargs).arguments
-    return check_arguments(operator, **{"transposed": transposed, **arguments})
+    given = {
+        "transposed": transposed,
+        **inspect.signature(function).bind(*args, **kwargs).arguments,
+    }
+    arrays = {name: given.pop(name, None) for name in OPERANDS}
+    given["backend"] = chosen_backend(given.get("backend"))
+    return check_call(operator, arrays, **given)
 
 
-def _route(call: Call) -> tuple[Adapter, Call]:
-    """Fixes the backend now, so that backward gets the one that forward had."""
-    choose = traced_backend if _is_traced_by_torch() else chosen_backend
-    return _adapter(call.arrays), Call(call.options, call.arrays, choose(call.backend))
-
-
-def _adapter(arrays: Mapping[str, Array]) -> Adapter:
-    if _is_traced_by_torch():
-        # torch.compile follows an import statement, but not the table of adapters.
-        from pacx.adapters.torch.adapter import ADAPTER, are_tensors
-
-        if are_tensors(arrays.values()):
-            return ADAPTER
-    return common_adapter(arrays)
-
-
-def _is_traced_by_torch() -> bool:
-    compiler = sys.modules.get("torch.compiler")
-    return compiler is not None and compiler.is_dynamo_compiling()
+def run_channels_last(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`function(*args, **kwargs)` with a channels-last result, also on NumPy arrays."""
+    options, arrays = bind(function, args, kwargs)
+    return _run(Call(options._replace(channels_last=("y",)), arrays))
 
 
 def _run(call: Call) -> Any:
-    adapter, call = _route(call)
-    return _unpack(adapter.forward(call))
+    return _unpack(common_adapter(call.arrays).run(call))
 
 
 def _unpack(outputs: tuple[Array, ...]) -> Any:

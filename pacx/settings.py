@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,23 +42,21 @@ def use_backend(name: str) -> Iterator[None]:
         _mirror.backend = _backend.get()
 
 
-def chosen_backend(argument: str | None) -> str | None:
+def chosen_backend(argument: object) -> str | None:
     """The backend that the user asked for, or None for the device's default."""
-    return _choose(argument, _backend.get())
-
-
-def traced_backend(argument: str | None) -> str | None:
-    """`chosen_backend` for code that `torch.compile` traces, which cannot read a ContextVar."""
-    return _choose(argument, _mirror.backend)
-
-
-def _choose(argument: str | None, in_context: str | None) -> str | None:
     if argument is not None:
         return kernels.check_name("backend", argument)
+    in_context = _mirror.backend if is_traced_by_torch() else _backend.get()
     if in_context is not None:
         return in_context
     name = os.environ.get("PACX_BACKEND")
     return kernels.check_name("PACX_BACKEND", name) if name else None
+
+
+def is_traced_by_torch() -> bool:
+    """Whether `torch.compile` is reading this code, and not running it."""
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and compiler.is_dynamo_compiling()
 
 
 def set_num_threads(n: int) -> None:

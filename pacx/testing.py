@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,16 @@ from numpy.typing import NDArray
 
 from pacx import api
 from pacx.adapters import common_adapter
-from pacx.adapters.base import EagerAdapter
 from pacx.adapters.numpy import ADAPTER as NUMPY
-from pacx.settings import chosen_backend
 from pacx.spec.checks.arguments import check_wrt
-from pacx.spec.problem import Call
+from pacx.spec.problem import Call, result_dtype
 
 __all__ = ["assert_matches_reference"]
 
 # The largest error allowed, over the expected array's largest magnitude or 1 if that is larger.
 _TOLERANCES = {"float64": 1e-10, "float32": 5e-5, "float16": 4e-3, "bfloat16": 3e-2}
+_FACTORS = ("x", "weight", "kernel")
+_SMALLEST_SCALE = {"float16": 2.0**-14}  # below its normal numbers, a dtype loses digits
 
 
 def assert_matches_reference(
@@ -34,7 +35,8 @@ def assert_matches_reference(
         function: `conv`, `conv_transpose`, `pool`, `pool_transpose` or `adapting_kernel`.
         tolerance: The largest error allowed, over the expected array's largest magnitude or 1.
             The default follows the coarser of the array's dtype and the result's: 1e-10 for
-            float64, 5e-5 for float32, 4e-3 for float16 and TF32, and 3e-2 for bfloat16.
+            float64, 5e-5 for float32, 4e-3 for float16 and TF32, and 3e-2 for bfloat16. By default,
+            an array whose values and terms are all under 1 is judged at their scale, and not at 1.
 
     Returns:
         That error for `y`, for any `output_mask`, and for each gradient as `grad_{name}`.
@@ -46,30 +48,34 @@ def assert_matches_reference(
     adapter = common_adapter(call.arrays)
     result, pullback = api.vjp(function, *args, **kwargs)
     outputs = result if call.options.return_mask else (result,)
-    prepared = adapter.prepare(call._replace(backend=chosen_backend(call.backend)))
-    dtypes = prepared.dtypes
+    described = {name: adapter.describe(name, array) for name, array in call.arrays.items()}
+    dtypes = {name: dtype for name, (_, dtype, _) in described.items()}
+    device, precision = next(iter(described.values())).device, result_dtype(dtypes)
 
-    noise = np.random.default_rng(0).standard_normal(prepared.problem.result_shape)
-    grad_y = adapter.from_numpy(noise, dtypes["y"], prepared.device)
-    names = check_wrt(None, {name: dtypes[name] for name in call.arrays})
     copies = {name: adapter.to_numpy(a).astype(np.float64) for name, a in call.arrays.items()}
-    oracle = Call(call.options, copies, "reference")
-    expected = NUMPY.forward(oracle)
-    expected_gradients = NUMPY.backward(oracle, adapter.to_numpy(grad_y), names)
+    oracle = Call(call.options._replace(backend="reference"), copies)
+    truths = NUMPY.run(oracle)
+    noise = np.random.default_rng(0).standard_normal(truths[0].shape)
+    grad_y, wanted = adapter.from_numpy(noise, precision, device), check_wrt(None, dtypes)
     gradients = pullback(grad_y)
+    true_gradients = NUMPY.run(oracle.backward(adapter.to_numpy(grad_y), wanted))
 
-    pairs = list(zip(("y", "output_mask"), outputs, expected, (dtypes["y"], "bool"), strict=False))
-    pairs += [(f"grad_{n}", gradients[n], expected_gradients[n], dtypes[n]) for n in names]
-    errors, precision = {}, dtypes["y"]
-    on_tensor_cores = prepared.device.kind == "cuda" and call.options.operator == "conv"
-    if precision == "float32" and on_tensor_cores and isinstance(adapter, EagerAdapter):
-        precision = "float16" if adapter.context(prepared.device).allow_tf32 else precision
-    for name, array, truth, dtype in pairs:
-        found, wanted = adapter.describe(name, array), (truth.shape, dtype, prepared.device)
-        if found != wanted:
-            raise AssertionError(f"{name} has shape, dtype and device {found}, expected {wanted}")
-        allowed = max(_TOLERANCES.get(dtype, 0.0), _TOLERANCES[precision])
-        allowed = allowed if tolerance is None else tolerance
+    compared = list(zip(("y", "output_mask"), outputs, truths, (precision, "bool"), strict=False))
+    for name, truth in zip(wanted, true_gradients, strict=True):
+        compared.append((f"grad_{name}", gradients[name], truth, dtypes[name]))
+    on_tensor_cores = device.kind == "cuda" and call.options.operator == "conv"
+    if precision == "float32" and on_tensor_cores and adapter.allows_tf32():
+        precision = "float16"
+    errors = {}
+    for name, array, truth, dtype in compared:
+        found, expected = adapter.describe(name, array), (truth.shape, dtype, device)
+        if found != expected:
+            raise AssertionError(f"{name} has shape, dtype and device {found}, expected {expected}")
+        allowed = tolerance
+        if allowed is None:
+            scale = max(_magnitude(truth), _term(name, copies, noise))
+            scale = min(max(scale, _SMALLEST_SCALE.get(dtype, 1e-30)), 1)
+            allowed = scale * max(_TOLERANCES.get(dtype, 0.0), _TOLERANCES[precision])
         errors[name] = relative_error(adapter.to_numpy(array), truth)
         if not errors[name] <= allowed:
             raise AssertionError(
@@ -77,6 +83,17 @@ def assert_matches_reference(
                 f"of its largest magnitude, more than {allowed:.3g}"
             )
     return errors
+
+
+def _term(name: str, arrays: dict[str, NDArray[Any]], grad_y: NDArray[Any]) -> float:
+    """The size of the products that are summed into an array. It is smaller if they cancel."""
+    of = name.removeprefix("grad_")
+    others = [] if of == "bias" else [arrays[n] for n in _FACTORS if n in arrays and n != of]
+    return prod(map(_magnitude, others)) * (_magnitude(grad_y) if of != name else 1)
+
+
+def _magnitude(array: NDArray[Any]) -> float:
+    return float(np.abs(array[np.isfinite(array)], dtype=np.float64).max(initial=0))
 
 
 def relative_error(found: NDArray[Any], expected: NDArray[Any]) -> float:

@@ -2,59 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from pacx.adapters.prepare import Description
-from pacx.adapters.torch import autograd
-from pacx.adapters.torch.tensors import Tensors, dtype_name
+from pacx.adapters.base import Adapter, Description
+from pacx.adapters.torch import autograd, formula, tensors
+from pacx.adapters.torch.operators import flops  # noqa: F401  (it registers itself)
 from pacx.kernels.contract import Device
-from pacx.spec.checks.values import type_name
-from pacx.spec.problem import FLOAT_DTYPES, Array, Call
+from pacx.spec.problem import Array, Call
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-class TorchAdapter(Tensors):
-    def describe(self, name: str, array: Array) -> Description:
-        if array.is_meta:  # no backend has this device, so nothing can be launched on it
-            return tuple(array.shape), dtype_name(array.dtype), Device(array.device.type)
-        return super().describe(name, array)
+class TorchAdapter(Adapter):
+    kind = "a torch tensor"
 
-    def forward(self, call: Call) -> tuple[Array, ...]:
-        if call.options.operator == "conv":
+    def describe(self, name: str, array: Array) -> Description:
+        return tensors.describe(name, array)
+
+    def run(self, call: Call) -> tuple[Array, ...]:
+        if call.options.operator == "conv" and "grad_y" not in call.arrays:
             call = _autocast(call)
         if torch.compiler.is_dynamo_compiling():
-            from pacx.adapters.torch import dynamo
+            from pacx.adapters.torch.operators import dynamo
 
-            return dynamo.forward(call)
-        return autograd.forward(call)
+            return dynamo.run(call)
+        if _is_exported_to_onnx() and "grad_y" not in call.arrays:
+            return formula.evaluate(call)
+        return autograd.run(call)
 
-    def backward(self, call: Call, grad_y: Array, names: Sequence[str]) -> dict[str, Array]:
-        if torch.compiler.is_dynamo_compiling():
-            from pacx.adapters.torch import dynamo
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        exportable = array.float() if array.dtype is torch.bfloat16 else array
+        values: NDArray[Any] = exportable.numpy(force=True)
+        return values
 
-            return dynamo.backward(call, grad_y, names)
-        return autograd.backward(call, grad_y, names)
+    def from_numpy(self, values: NDArray[Any], dtype: str, device: Device) -> Array:
+        native = values.astype(values.dtype.newbyteorder("="))
+        return torch.from_numpy(native).to(tensors.torch_device(device), getattr(torch, dtype))
+
+    def allows_tf32(self) -> bool:
+        return tensors.allows_tf32()
 
 
 def are_tensors(arrays: Iterable[object]) -> bool:
     return all(isinstance(array, Tensor) for array in arrays)
 
 
-def check_tensor(name: str, value: object) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is {type_name(value)}, expected a torch tensor")
-    return value
-
-
-def check_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
-    """The dtype that a module is to be built in."""
-    if dtype is not None and dtype is not torch.float64 and dtype not in _AUTOCAST_DTYPES:
-        raise TypeError(f"dtype is {dtype!r}, expected torch's {', '.join(FLOAT_DTYPES)} or None")
-    return dtype
+def _is_exported_to_onnx() -> bool:
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return is_traced and torch.onnx.is_in_onnx_export()
 
 
 def _autocast(call: Call) -> Call:
@@ -66,7 +66,7 @@ def _autocast(call: Call) -> Call:
     for name in ("x", "weight"):
         if arrays[name].dtype in _AUTOCAST_DTYPES:
             arrays[name] = arrays[name].to(dtype)
-    return Call(call.options, arrays, call.backend)
+    return Call(call.options, arrays)
 
 
 ADAPTER = TorchAdapter()

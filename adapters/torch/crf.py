@@ -12,10 +12,10 @@ from torch.nn import functional
 
 from pacx import kernels
 from pacx.adapters.torch import fillers
-from pacx.adapters.torch.adapter import check_dtype, check_tensor
+from pacx.adapters.torch.arguments import check_dtype, check_tensor
 from pacx.adapters.torch.features import at_least_float32
 from pacx.adapters.torch.layers import Device, PacConv2d
-from pacx.adapters.torch.tensors import TENSORS, memory_format
+from pacx.adapters.torch.tensors import is_channels_last, memory_format
 from pacx.spec.checks import limits
 from pacx.spec.checks.values import check_choice, check_flag, check_integer, check_number, type_name
 
@@ -204,7 +204,7 @@ class PacCRF(nn.Module):
                 logQ = logQ - self._message(j, beliefs, kernel)
         if self.final_output != "log_Q":
             logQ = logQ.softmax(1) if self.final_output == "softmax" else logQ.log_softmax(1)
-        return logQ.contiguous(memory_format=memory_format(TENSORS.layout(unary), 4))
+        return logQ.contiguous(memory_format=memory_format(is_channels_last(unary), 4))
 
     def _message(self, j: int, beliefs: Tensor, kernel: Tensor | None) -> Tensor:
         term, messenger, compat = self._terms[j], self.messengers[j], self.compat[j]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pacx.adapters.torch.calls import is_unbatched
+from pacx.adapters.torch.arguments import is_unbatched
 from pacx.adapters.torch.layers import Device
 from pacx.spec.checks import limits
 from pacx.spec.checks.values import check_integer, check_number, type_name

@@ -6,13 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from pacx.adapters.torch import calls
-from pacx.adapters.torch.adapter import check_tensor
-from pacx.adapters.torch.kernel_types import parse_kernel_type, parse_smooth_kernel_type
+from pacx.adapters.torch.adapter import ADAPTER
+from pacx.adapters.torch.arguments import check_tensor, shared_filter
+from pacx.adapters.torch.kernel_types import affinity_of, parse_smooth_kernel_type
 from pacx.adapters.torch.layers import Padding, Sizes
 from pacx.adapters.torch.unfold import unfold
+from pacx.settings import chosen_backend
+from pacx.spec.checks.arguments import check_call
 from pacx.spec.checks.arrays import check_geometry
-from pacx.spec.checks.values import check_flag, check_parameter
+from pacx.spec.checks.values import check_flag
 from pacx.spec.problem import Operator
 
 
@@ -49,31 +51,26 @@ def packernel2d(
         `K` as `(N, G if channel_wise else 1, *kernel_size, H', W')`, and the boolean output mask
         `(N, 1, H', W')`, or None without a mask.
     """
-    arrays = {"guide": _check_pictures(input)}
-    if mask is not None:
-        arrays["mask"] = check_tensor("mask", mask)
-    inverse = parse_kernel_type(kernel_type)
-    parameters: dict[str, Any] = {}
-    if inverse is not None:
-        parameters["alpha"] = inverse.alpha if inv_alpha is None else inv_alpha
-        parameters["exponent"] = inverse.exponent if inv_lambda is None else inv_lambda
+    smoothing: Any = None
     if smooth_kernel is not None:
-        arrays["smoothing"] = calls.shared_filter("smooth_kernel", smooth_kernel)
-    elif smoothing := parse_smooth_kernel_type(smooth_kernel_type, rank=2):
-        parameters["smoothing"] = [[a * b for a in smoothing.profile] for b in smoothing.profile]
-    plain = []
-    for name, value in parameters.items():
-        numbers = check_parameter(name, value)
-        if numbers is None:
-            arrays[name] = check_tensor(name, value).flatten()
-        else:
-            plain.append(numbers)
-    geometry = kernel_size, stride, padding, output_padding, dilation
-    stage = kernel_type, channel_wise, check_flag("normalize_kernel", normalize_kernel)
-    options = calls.options_for(
-        "kernel", transposed, *geometry, 1, *stage, mask is not None, tuple(plain)
+        smoothing = shared_filter("smooth_kernel", smooth_kernel)
+    elif named := parse_smooth_kernel_type(smooth_kernel_type, rank=2):
+        smoothing = [[a * b for a in named.profile] for b in named.profile]
+    alpha, exponent = [v.flatten() if isinstance(v, Tensor) else v for v in (inv_alpha, inv_lambda)]
+    kernel, *masks = _run(
+        "kernel",
+        {"guide": _check_pictures(input), "mask": mask},
+        backend,
+        transposed=transposed,
+        kernel_size=kernel_size,
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        dilation=dilation,
+        affinity=affinity_of(kernel_type, channel_wise, smoothing, alpha, exponent),
+        normalize=check_flag("normalize_kernel", normalize_kernel),
+        return_mask=mask is not None,
     )
-    kernel, *masks = calls.run(options, arrays, backend)
     return kernel, masks[0] if masks else None
 
 
@@ -102,8 +99,8 @@ def pacconv2d(
     Returns:
         `(N, O, H', W')`.
     """
-    geometry = stride, padding, 0, dilation
-    return _convolve(False, input, kernel, weight, bias, geometry, shared_filters, groups, backend)
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return _convolve(input, kernel, weight, bias, shared_filters, backend, options)
 
 
 def pacconv_transpose2d(
@@ -133,8 +130,9 @@ def pacconv_transpose2d(
     Returns:
         `(N, O, H', W')`.
     """
-    geometry = stride, padding, output_padding, dilation
-    return _convolve(True, input, kernel, weight, bias, geometry, shared_filters, groups, backend)
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    options |= {"transposed": True, "output_padding": output_padding}
+    return _convolve(input, kernel, weight, bias, shared_filters, backend, options)
 
 
 def pacpool2d(
@@ -157,9 +155,9 @@ def pacpool2d(
     Returns:
         `(N, C, H', W')`.
     """
-    options = calls.options_for("pool", False, kernel_size, stride, padding, 0, dilation)
     arrays = {"x": _check_pictures(input), "kernel": check_tensor("kernel", kernel)}
-    return calls.run(options, arrays, backend)[0]
+    options = {"stride": stride, "padding": padding, "dilation": dilation}
+    return _run("pool", arrays, backend, kernel_size=kernel_size, **options)[0]
 
 
 def nd2col(
@@ -186,34 +184,47 @@ def nd2col(
         raise ValueError(
             f"input_nd has shape {shape}, expected (N, C, *space) with 1 to 3 spatial axes"
         )
-    geometry = kernel_size, stride, padding, output_padding, dilation
-    options = calls.options_for("pool", transposed, *geometry)
-    return unfold(input_nd, check_geometry(options, shape))
+    # The windows are those of pooling with a K that is given.
+    call = check_call(
+        "pool",
+        {"x": input_nd, "kernel": input_nd},
+        transposed=transposed,
+        kernel_size=kernel_size,
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        dilation=dilation,
+    )
+    return unfold(input_nd, check_geometry(call.options, shape))
 
 
 def _convolve(
-    transposed: bool,
     x: Tensor,
     kernel: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    geometry: tuple[Sizes, Padding, Sizes, Sizes],
     shared_filters: bool,
-    groups: int,
     backend: str | None,
+    options: dict[str, Any],
 ) -> Tensor:
-    arrays = {"x": _check_pictures(x), "kernel": check_tensor("kernel", kernel)}
-    operator: Operator = "pool" if check_flag("shared_filters", shared_filters) else "conv"
-    arrays["weight"], window = check_tensor("weight", weight), None
-    if shared_filters:
-        if groups != 1:
-            raise ValueError(f"groups is {groups!r}, expected 1 with shared_filters")
-        arrays["weight"] = calls.shared_filter("weight", weight)
-        window = tuple([int(size) for size in weight.shape[2:]])
-    if bias is not None:
-        arrays["bias"] = check_tensor("bias", bias)
-    options = calls.options_for(operator, transposed, window, *geometry, groups)
-    return calls.run(options, arrays, backend)[0]
+    arrays = {"x": _check_pictures(x), "kernel": check_tensor("kernel", kernel), "bias": bias}
+    if not check_flag("shared_filters", shared_filters):
+        arrays["weight"] = check_tensor("weight", weight)
+        return _run("conv", arrays, backend, **options)[0]
+    if options["groups"] != 1:
+        raise ValueError(f"groups is {options['groups']!r}, expected 1 with shared_filters")
+    arrays["weight"] = shared_filter("weight", weight)
+    window = tuple([int(size) for size in weight.shape[2:]])
+    return _run("pool", arrays, backend, kernel_size=window, **options)[0]
+
+
+def _run(
+    operator: Operator, arrays: dict[str, Any], backend: str | None, **options: Any
+) -> tuple[Tensor, ...]:
+    call = check_call(operator, arrays, backend=chosen_backend(backend), **options)
+    for name, array in call.arrays.items():
+        check_tensor(name, array)
+    return ADAPTER.run(call)
 
 
 def _check_pictures(value: object) -> Tensor:

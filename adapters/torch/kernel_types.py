@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pacx.affinity import Affinity, Gaussian, InversePower
 from pacx.spec.checks import limits
 from pacx.spec.checks.values import check_parameter, type_name
 
@@ -30,6 +31,22 @@ class Smoothing(NamedTuple):
 
     def filter(self, rank: int) -> Tensor:
         return outer([torch.tensor(self.profile, dtype=torch.float64, device="cpu")] * rank)
+
+
+def affinity_of(
+    kernel_type: object, channel_wise: bool, smoothing: Any, alpha: Any = None, exponent: Any = None
+) -> Affinity:
+    """What the type names, with the given parameters in place of its numbers."""
+    inverse = parse_kernel_type(kernel_type)
+    if inverse is None:
+        return Gaussian(channel_wise=channel_wise, smoothing=smoothing)
+    return InversePower(
+        inverse.alpha if alpha is None else alpha,
+        inverse.exponent if exponent is None else exponent,
+        asymmetric=inverse.asymmetric,
+        channel_wise=channel_wise,
+        smoothing=smoothing,
+    )
 
 
 def parse_kernel_type(text: object) -> Inverse | None:

@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
+from dataclasses import fields
 from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
 from pacx import kernels
-from pacx.adapters.torch import calls, fillers
-from pacx.adapters.torch.adapter import check_dtype, check_tensor
-from pacx.adapters.torch.kernel_types import parse_kernel_type, parse_smooth_kernel_type
+from pacx.adapters.torch import fillers
+from pacx.adapters.torch.adapter import ADAPTER
+from pacx.adapters.torch.arguments import (
+    add_batch,
+    check_dtype,
+    check_tensor,
+    is_unbatched,
+    shared_filter,
+)
+from pacx.adapters.torch.kernel_types import (
+    affinity_of,
+    parse_kernel_type,
+    parse_smooth_kernel_type,
+)
+from pacx.affinity import Affinity
+from pacx.settings import chosen_backend
 from pacx.spec.checks import limits
+from pacx.spec.checks.arguments import check_affinity_type, check_call
 from pacx.spec.checks.arrays import check_geometry, for_each_axis
-from pacx.spec.checks.values import check_flag, check_integer
-from pacx.spec.geometry import Shape
-from pacx.spec.problem import Operator, Options
+from pacx.spec.checks.values import check_flag, check_integer, check_per_axis
+from pacx.spec.geometry import Border, Shape
+from pacx.spec.problem import Call, Operator
 
 Sizes = int | tuple[int, ...] | list[int]
 Padding = Sizes | Literal["same"]
@@ -31,42 +46,64 @@ class PacLayer(nn.Module):
     inv_lambda: Tensor | None
     smooth_kernel: Tensor | None
 
+    # Defaults of the class, since layers that were pickled by pacx 0.1 lack them.
+    border: Border = "absent"
+    _affinity_class: type[Affinity] | None = None
+    _affinity_values: tuple[tuple[str, Any], ...] = ()  # its fields that are no tensors
+    _affinity_tensors: tuple[str, ...] = ()  # the others, which are the layer's own
+
     def __init__(
         self,
+        *,
         kernel_size: Sizes,
         stride: Sizes,
         padding: Padding,
-        output_padding: Sizes,
         dilation: Sizes,
         kernel_type: str,
         smooth_kernel_type: str,
-        channel_wise: bool,
         normalize_kernel: bool,
         native_impl: object,
         backend: str | None,
+        output_padding: Sizes = 0,
+        channel_wise: bool = False,
+        border: Border = "absent",
     ) -> None:
         super().__init__()
-        geometry = kernel_size, stride, padding, output_padding, dilation
-        options = calls.options_for("pool", self.transposed, *geometry)
-        self.kernel_size = self._per_axis("kernel_size", options.kernel_size)
-        self.stride = self._per_axis("stride", options.stride)
-        self.padding = padding if padding == "same" else self._per_axis("padding", options.padding)
-        self.output_padding = self._per_axis("output_padding", options.output_padding)
-        self.dilation = self._per_axis("dilation", options.dilation)
+        self.kernel_size = self._per_axis("kernel_size", kernel_size, 1, limits.MAX_WINDOW)
+        self.stride = self._per_axis("stride", stride, 1, limits.MAX_STRIDE)
+        self.padding: Padding = padding
+        if not isinstance(padding, str):
+            self.padding = self._per_axis("padding", padding, 0, limits.MAX_PADDING)
+        self.output_padding = self._per_axis(
+            "output_padding", output_padding, 0, limits.MAX_DILATION
+        )
+        self.dilation = self._per_axis("dilation", dilation, 1, limits.MAX_DILATION)
         self.groups = 1
+        self.border = border
         self.kernel_type = kernel_type
         self.smooth_kernel_type = smooth_kernel_type
         self.channel_wise = check_flag("channel_wise", channel_wise)
         self.normalize_kernel = check_flag("normalize_kernel", normalize_kernel)
         self.native_impl = native_impl
         self.backend = None if backend is None else kernels.check_name("backend", backend)
-        parse_kernel_type(kernel_type)
-        # What fails for the largest picture fails for all, so it is refused now.
-        largest = (1, 1, *[limits.MAX_AXIS] * self.rank)
-        check_geometry(self._options("pool", kernel_type), largest)
 
-    def _per_axis(self, name: str, value: Any) -> Shape:
-        return for_each_axis(name, value, self.rank)
+    def _per_axis(self, name: str, value: Any, lowest: int, highest: int) -> Shape:
+        return for_each_axis(name, check_per_axis(name, value, lowest, highest), self.rank)
+
+    def _check_options(self, operator: Operator) -> None:
+        """What fails for the largest picture fails for all, so it is refused when building."""
+        arrays = dict.fromkeys(("x", "guide", "weight"), ...)
+        options = self._call(operator, arrays, self._guide_affinity(), None).options
+        largest = (1, 1, *[limits.MAX_AXIS] * self.rank)
+        check_geometry(options._replace(kernel_size=self.kernel_size), largest)
+
+    @property
+    def affinity(self) -> Affinity | None:
+        """The constructor's `affinity=`, holding the layer's tensors as they now are."""
+        if self._affinity_class is None:
+            return None
+        tensors = {name: getattr(self, name) for name in self._affinity_tensors}
+        return self._affinity_class(**dict(self._affinity_values), **tensors)
 
     def _add_tensor(self, name: str, shape: Shape | None, learned: bool, **factory: Any) -> None:
         if shape is None:
@@ -76,7 +113,27 @@ class PacLayer(nn.Module):
         else:
             self.register_buffer(name, torch.empty(shape, **factory))
 
-    def _add_guide_stage(self, channels: int, **factory: Any) -> None:
+    def _add_affinity(self, affinity: Affinity, **factory: Any) -> None:
+        named = {"kernel_type": "gaussian", "smooth_kernel_type": "none", "channel_wise": False}
+        if given := _changed(self, **named):
+            raise ValueError(f"affinity was given together with {given}, expected only one")
+        arrays: dict[str, Any] = {}
+        affinity.split(arrays)
+        for name, array in arrays.items():
+            tensor = check_tensor(name, array).to(**factory)
+            if not isinstance(array, nn.Parameter):
+                self.register_buffer(name, tensor)
+            elif tensor is array:
+                self.register_parameter(name, array)
+            else:
+                self.register_parameter(name, nn.Parameter(tensor.detach(), array.requires_grad))
+        names = [field.name for field in fields(affinity) if field.name not in arrays]  # type: ignore[arg-type]
+        self._affinity_class, self._affinity_tensors = type(affinity), tuple(arrays)
+        self._affinity_values = tuple([(name, getattr(affinity, name)) for name in names])
+
+    def _add_guide_stage(self, channels: int, affinity: Affinity | None, **factory: Any) -> None:
+        if affinity is not None:
+            self._add_affinity(check_affinity_type(affinity), **factory)
         inverse = parse_kernel_type(self.kernel_type)
         learned = inverse is not None and not inverse.fixed
         shape: Shape | None = None if inverse is None else ()
@@ -95,7 +152,7 @@ class PacLayer(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Gives every parameter and buffer its starting value again."""
+        """Gives every parameter and buffer its starting value again, but those of `affinity=`."""
         inverse = parse_kernel_type(self.kernel_type)
         if inverse and self.inv_alpha is not None and self.inv_lambda is not None:
             self.inv_alpha.fill_(inverse.alpha)
@@ -117,10 +174,10 @@ class PacLayer(nn.Module):
             `K` as `(N, H, *window, *output)`, where `H` is `G` if channel-wise and else 1, and the
             boolean output mask `(N, 1, *output)`, or None without a mask.
         """
-        unbatched = calls.is_unbatched("input_for_kernel", input_for_kernel, self.rank)
+        unbatched = is_unbatched("input_for_kernel", input_for_kernel, self.rank)
         if unbatched:
             input_for_kernel = input_for_kernel[None]
-            input_mask = calls.add_batch("input_mask", input_mask, self.rank + 1)
+            input_mask = add_batch("input_mask", input_mask, self.rank + 1)
         outputs = self._run_with_guide("kernel", {}, input_for_kernel, input_mask)
         kernel, *masks = [output[0] for output in outputs] if unbatched else outputs
         return kernel, masks[0] if masks else None
@@ -145,12 +202,12 @@ class PacLayer(nn.Module):
             output mask, `(N, 1, *output)`.
         """
         x, guide = input_2d, input_for_kernel
-        unbatched = calls.is_unbatched("input_2d", x, self.rank)
+        unbatched = is_unbatched("input_2d", x, self.rank)
         if unbatched:
-            x, kernel = x[None], calls.add_batch("kernel", kernel, 2 * self.rank + 1)
+            x, kernel = x[None], add_batch("kernel", kernel, 2 * self.rank + 1)
             if kernel is None:
-                guide = calls.add_batch("input_for_kernel", guide, self.rank + 1)
-                mask = calls.add_batch("mask", mask, self.rank + 1)
+                guide = add_batch("input_for_kernel", guide, self.rank + 1)
+                mask = add_batch("mask", mask, self.rank + 1)
 
         masks: tuple[Tensor, ...] = ()
         if kernel is None and self._has_own_kernel():
@@ -164,7 +221,8 @@ class PacLayer(nn.Module):
             outputs = self._run_with_guide(operator, arrays, guide, mask)
         else:
             arrays["kernel"] = check_tensor("kernel", kernel)
-            outputs = calls.run(self._options(operator, None), arrays, self.backend) + masks
+            call = self._call(operator, arrays, None, chosen_backend(self.backend))
+            outputs = ADAPTER.run(call) + masks
         if unbatched:
             outputs = tuple([output[0] for output in outputs])
         return outputs[0] if len(outputs) == 1 else outputs
@@ -183,30 +241,45 @@ class PacLayer(nn.Module):
         arrays["guide"] = check_tensor("input_for_kernel", guide)
         if mask is not None:
             arrays["mask"] = check_tensor("mask", mask)
-        if self.kernel_type != "gaussian":
-            arrays["alpha"] = check_tensor("inv_alpha", self.inv_alpha)
-            arrays["exponent"] = check_tensor("inv_lambda", self.inv_lambda)
-        if self.smooth_kernel_type != "none":
-            arrays["smoothing"] = calls.shared_filter("smooth_kernel", self.smooth_kernel)
-        options = self._options(operator, self.kernel_type, mask is not None)
-        return calls.run(options, arrays, self.backend)
+        affinity = self._guide_affinity()
+        return ADAPTER.run(self._call(operator, arrays, affinity, chosen_backend(self.backend)))
 
-    def _options(
-        self, operator: Operator, kernel_type: str | None, masked: bool = False
-    ) -> Options:
-        return calls.layer_options(
+    def _guide_affinity(self) -> Affinity | None:
+        """From `affinity=` or from the type strings. None is the default Gaussian."""
+        if self._affinity_class is not None:
+            return self.affinity
+        smoothing = None
+        if self.smooth_kernel_type != "none":
+            smoothing = shared_filter("smooth_kernel", self.smooth_kernel)
+        if self.kernel_type != "gaussian":
+            alpha = check_tensor("inv_alpha", self.inv_alpha)
+            exponent = check_tensor("inv_lambda", self.inv_lambda)
+            return affinity_of(self.kernel_type, self.channel_wise, smoothing, alpha, exponent)
+        is_default = smoothing is None and not self.channel_wise
+        return None if is_default else affinity_of("gaussian", self.channel_wise, smoothing)
+
+    def _call(
+        self,
+        operator: Operator,
+        arrays: dict[str, Any],
+        affinity: Affinity | None,
+        backend: str | None,
+    ) -> Call:
+        return check_call(
             operator,
-            self.transposed,
-            self.kernel_size,
-            self.stride,
-            self.padding,
-            self.output_padding,
-            self.dilation,
-            self.groups if operator == "conv" else 1,
-            kernel_type,
-            self.channel_wise,
-            self.normalize_kernel,
-            masked,
+            arrays,
+            transposed=self.transposed,
+            kernel_size=self.kernel_size,
+            stride=self.stride,
+            padding=self.padding,
+            output_padding=self.output_padding,
+            dilation=self.dilation,
+            groups=self.groups if operator == "conv" else 1,
+            border=self.border,
+            affinity=affinity,
+            normalize="guide" in arrays and self.normalize_kernel,
+            return_mask="mask" in arrays,
+            backend=backend,
         )
 
     def extra_repr(self) -> str:
@@ -223,6 +296,8 @@ class PacLayer(nn.Module):
             smooth_kernel_type="none",
             channel_wise=False,
             normalize_kernel=False,
+            affinity=None,
+            border="absent",
             backend=None,
         )
 
@@ -248,6 +323,7 @@ class PacConvNd(PacLayer):
         shared_filters: bool,
         filler: str,
         groups: int,
+        affinity: Affinity | None,
         **factory: Any,
     ) -> None:
         self.in_channels = check_integer("in_channels", in_channels, 1, limits.MAX_AXIS)
@@ -277,7 +353,8 @@ class PacConvNd(PacLayer):
             del self.weight
         shape = (*channels, *self.kernel_size)
         self._add_tensor("weight", shape, learned=filler not in fillers.CONSTANT, **factory)
-        self._add_guide_stage(self.out_channels, **factory)
+        self._add_guide_stage(self.out_channels, affinity, **factory)
+        self._check_options("pool" if shared_filters else "conv")
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -295,7 +372,7 @@ class PacConvNd(PacLayer):
             raise ValueError(
                 f"input_2d has shape {tuple(x.shape)}, expected {self.in_channels} channels"
             )
-        arrays["weight"] = calls.shared_filter("weight", arrays["weight"])
+        arrays["weight"] = shared_filter("weight", arrays["weight"])
         return "pool", arrays
 
     def extra_repr(self) -> str:
@@ -328,12 +405,32 @@ class _PacConv(PacConvNd):
         backend: str | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        affinity: Affinity | None = None,
+        border: Border = "absent",
     ) -> None:
-        geometry = kernel_size, stride, padding, 0, dilation
-        stage = kernel_type, smooth_kernel_type, False, normalize_kernel
-        super().__init__(*geometry, *stage, native_impl, backend)
-        filters = in_channels, out_channels, bias, shared_filters, filler, groups
-        self._add_filters(*filters, device=device, dtype=check_dtype(dtype))
+        super().__init__(
+            kernel_size=kernel_size,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            kernel_type=kernel_type,
+            smooth_kernel_type=smooth_kernel_type,
+            normalize_kernel=normalize_kernel,
+            native_impl=native_impl,
+            backend=backend,
+            border=border,
+        )
+        self._add_filters(
+            in_channels=in_channels,
+            out_channels=out_channels,
+            bias=bias,
+            shared_filters=shared_filters,
+            filler=filler,
+            groups=groups,
+            affinity=affinity,
+            device=device,
+            dtype=check_dtype(dtype),
+        )
 
 
 class _PacConvTranspose(PacConvNd):
@@ -360,12 +457,31 @@ class _PacConvTranspose(PacConvNd):
         backend: str | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        affinity: Affinity | None = None,
     ) -> None:
-        geometry = kernel_size, stride, padding, output_padding, dilation
-        stage = kernel_type, smooth_kernel_type, False, normalize_kernel
-        super().__init__(*geometry, *stage, native_impl, backend)
-        filters = in_channels, out_channels, bias, shared_filters, filler, groups
-        self._add_filters(*filters, device=device, dtype=check_dtype(dtype))
+        super().__init__(
+            kernel_size=kernel_size,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            kernel_type=kernel_type,
+            smooth_kernel_type=smooth_kernel_type,
+            normalize_kernel=normalize_kernel,
+            native_impl=native_impl,
+            backend=backend,
+            output_padding=output_padding,
+        )
+        self._add_filters(
+            in_channels=in_channels,
+            out_channels=out_channels,
+            bias=bias,
+            shared_filters=shared_filters,
+            filler=filler,
+            groups=groups,
+            affinity=affinity,
+            device=device,
+            dtype=check_dtype(dtype),
+        )
 
 
 class _PacPool(PacLayer):
@@ -385,12 +501,25 @@ class _PacPool(PacLayer):
         backend: str | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        affinity: Affinity | None = None,
+        border: Border = "absent",
     ) -> None:
-        geometry = kernel_size, stride, padding, 0, dilation
-        stage = kernel_type, smooth_kernel_type, channel_wise, normalize_kernel
-        super().__init__(*geometry, *stage, native_impl, backend)
+        super().__init__(
+            kernel_size=kernel_size,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            kernel_type=kernel_type,
+            smooth_kernel_type=smooth_kernel_type,
+            normalize_kernel=normalize_kernel,
+            native_impl=native_impl,
+            backend=backend,
+            channel_wise=channel_wise,
+            border=border,
+        )
         self.out_channels = check_integer("out_channels", out_channels, -1, limits.MAX_AXIS)
-        self._add_guide_stage(self.out_channels, device=device, dtype=check_dtype(dtype))
+        self._add_guide_stage(self.out_channels, affinity, device=device, dtype=check_dtype(dtype))
+        self._check_options("pool")
         self.reset_parameters()
 
 
@@ -418,6 +547,9 @@ class PacConv2d(_PacConv):
             `"crf_perturbed"`.
         native_impl: Accepted for pacnet's sake. It changes nothing.
         backend: A name from `pacx.backends()`. The default suits the tensors' device.
+        affinity: Such as `pacx.Gaussian(sigma)`, in place of the two type strings. A parameter in
+            it becomes the layer's, under the field's name, and any other tensor a buffer.
+        border: What a tap outside the input reads, as in `pacx.conv`; for pooling, `pacx.pool`.
     """
 
     rank = 2
@@ -440,7 +572,7 @@ class PacConvTranspose2d(_PacConvTranspose):
 
     `layer(x, guide)` takes `(N, C, H, W)` and `(N, G, H', W')` to `(N, O, H', W')`. `weight` is
     `(C, O / groups, *kernel_size)`, and flipped on each spatial axis compared with that of
-    `nn.ConvTranspose2d`. The arguments are those of `PacConv2d`, and `output_padding`;
+    `nn.ConvTranspose2d`. The arguments are `PacConv2d`'s, with `output_padding` and no `border`;
     `filler="linear"` starts the layer as linear interpolation.
     """
 

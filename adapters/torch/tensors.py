@@ -1,19 +1,19 @@
-"""Torch tensors as memory: how to view and allocate them, and where to launch."""
+"""Torch tensors as memory: how to read and allocate them, and where to launch."""
 
 from __future__ import annotations
 
-from functools import cache, partial
-from typing import Any
+from collections.abc import Hashable
+from functools import cache, lru_cache, partial
 
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
-from pacx.adapters import dlpack
-from pacx.adapters.base import EagerAdapter, Layout
-from pacx.adapters.prepare import Description
-from pacx.kernels.contract import CPU, Buffer, Context, Device
+from pacx.adapters.base import Description, Memory
+from pacx.kernels.contract import CPU, Context, Device, Layout
+from pacx.spec.checks.arrays import check_arrays, check_devices
 from pacx.spec.geometry import Shape
-from pacx.spec.problem import FLOAT_DTYPES, Array
+from pacx.spec.operands import FLOAT_DTYPES
+from pacx.spec.problem import Call, Problem
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _HAS_OPENMP = torch.backends.openmp.is_available()  # type: ignore[no-untyped-call]
@@ -24,21 +24,44 @@ def dtype_name(dtype: torch.dtype) -> str:
     return _FLOAT_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
 
 
-def check_dense(name: str, tensor: torch.Tensor) -> None:
+def check_dense(name: str, tensor: Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor, expected a dense one")
 
 
-def memory_format(layout: Layout, rank: int) -> torch.memory_format:
-    return _CHANNELS_LAST[rank] if layout == "channels_last" else torch.contiguous_format
+def describe(name: str, tensor: Tensor) -> Description:
+    check_dense(name, tensor)
+    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
+        raise ValueError(f"{name} is on {tensor.device}, expected a cpu or cuda tensor")
+    # No backend has the meta device, so nothing can be launched on it.
+    device = CPU if tensor.is_cpu else Device(tensor.device.type, tensor.device.index or 0)  # type: ignore[arg-type]
+    return Description(tuple(tensor.shape), dtype_name(tensor.dtype), device)
 
 
-@cache
-def _torch_device(device: Device) -> torch.device:
-    return torch.device(str(device))
+def is_channels_last(tensor: Tensor) -> bool:
+    """By strides, as PyTorch's convolutions judge it: a slice or a single channel counts too."""
+    if tensor.ndim not in _CHANNELS_LAST:
+        return False
+    _, channel, *space = tensor.stride()
+    return channel == 1 and any([stride != 1 for stride in space])  # noqa: C419
 
 
-def _allows_tf32() -> bool:
+def memory_format(channels_last: bool, rank: int) -> torch.memory_format:
+    return _CHANNELS_LAST[rank] if channels_last else torch.contiguous_format
+
+
+def shapes_and_dtypes(call: Call) -> tuple[dict[str, Shape], dict[str, str]]:
+    shapes = {name: tuple(tensor.shape) for name, tensor in call.arrays.items()}
+    return shapes, {name: dtype_name(tensor.dtype) for name, tensor in call.arrays.items()}
+
+
+def problem_of(call: Call) -> Problem:
+    """Checks tensors that may have no memory, and symbolic sizes."""
+    check_devices({name: tensor.device for name, tensor in call.arrays.items()})
+    return check_arrays(call.options, *shapes_and_dtypes(call))
+
+
+def allows_tf32() -> bool:
     # From PyTorch 2.9, reading allow_tf32 raises once the newer setting has been used.
     convolutions = getattr(torch.backends.cudnn, "conv", None)
     if convolutions is None:
@@ -46,64 +69,59 @@ def _allows_tf32() -> bool:
     return bool(convolutions.fp32_precision == "tf32")
 
 
-class Tensors(EagerAdapter):
-    kind = "a torch tensor"
+@cache
+def torch_device(device: Device) -> torch.device:
+    return torch.device(str(device))
 
-    def describe(self, name: str, array: Array) -> Description:
-        check_dense(name, array)
-        if array.is_cpu:
-            device = CPU
-        elif array.is_cuda:
-            device = Device("cuda", array.device.index)
-        else:
-            raise ValueError(f"{name} is on {array.device}, expected a cpu or cuda tensor")
-        return tuple(array.shape), dtype_name(array.dtype), device
 
-    def layout(self, array: Array) -> Layout:
-        # By strides, as PyTorch's convolutions judge it: a slice or a single channel counts too.
-        if array.ndim not in _CHANNELS_LAST or array.stride(1) != 1:
-            return "contiguous"
-        return "channels_last" if any(size > 1 for size in array.shape[2:]) else "contiguous"
+class Tensors(Memory):
+    """Tensors that come from PyTorch's dispatcher, which has resolved lazy negation and zeros."""
 
-    def convert(self, array: Array, dtype: str, layout: Layout) -> Array:
-        if array.is_neg():  # DLPack would export it with the wrong sign
-            array = array.resolve_neg()
-        if array.dtype is not getattr(torch, dtype):
-            array = array.to(getattr(torch, dtype))
-        if layout == "any" or (layout == "contiguous" and array.is_contiguous()):
-            return array
-        return array.contiguous(memory_format=memory_format(layout, array.ndim))
+    def signature(self, array: Tensor) -> Hashable:
+        shape, strides = array.shape, array.stride()
+        end = (array.storage_offset() + _span(shape, strides)) * array.itemsize
+        return shape, strides, array.dtype, array.device, end <= array.untyped_storage().nbytes()
 
-    def empty(self, shape: Shape, dtype: str, device: Device, layout: Layout) -> Array:
-        return torch.empty(
-            shape,
-            dtype=getattr(torch, dtype),
-            device=_torch_device(device),
-            memory_format=memory_format(layout, len(shape)),
+    def describe(self, name: str, array: Tensor) -> Description:
+        held, span = array.untyped_storage().nbytes(), _span(array.shape, array.stride())
+        if span and held < (needed := (array.storage_offset() + span) * array.itemsize):
+            raise RuntimeError(
+                f"{name} has a storage of {held} bytes, expected {needed} for its shape "
+                f"{tuple(array.shape)}: it was freed or resized"
+            )
+        return describe(name, array)
+
+    def strides(self, array: Tensor) -> Shape:
+        return array.stride()
+
+    address = staticmethod(Tensor.data_ptr)  # type: ignore[assignment]
+
+    def empty(self, layout: Layout, device: Device) -> Tensor:
+        shape, strides, dtype = layout
+        return torch.empty_strided(
+            shape, strides, dtype=getattr(torch, dtype), device=torch_device(device)
         )
 
-    def full(self, shape: Shape, value: int, dtype: str, device: Device) -> Array:
-        return torch.full(shape, value, dtype=getattr(torch, dtype), device=_torch_device(device))
+    def full(self, layout: Layout, value: int, device: Device) -> Tensor:
+        return self.empty(layout, device).fill_(value)
 
-    def view(self, array: Array) -> Buffer:
-        # Unlike Tensor.__dlpack__, this orders no streams and takes a tensor on any device.
-        return dlpack.view(torch.utils.dlpack.to_dlpack(array))  # type: ignore[attr-defined]
+    def convert(self, array: Tensor, layout: Layout, device: Device) -> Tensor:
+        return self.empty(layout, device).copy_(array)
 
     def context(self, device: Device) -> Context:
         allocate = partial(self.scratch, device)
         if device.kind == "cpu":
             return Context(device, allocate, torch.get_num_threads(), _HAS_OPENMP)
         stream = torch.cuda.current_stream(device.ordinal).cuda_stream
-        return Context(device, allocate, stream=stream, allow_tf32=_allows_tf32())
+        return Context(device, allocate, stream=stream, allow_tf32=allows_tf32())
 
-    def to_numpy(self, array: Array) -> NDArray[Any]:
-        exportable = array.float() if array.dtype is torch.bfloat16 else array
-        values: NDArray[Any] = exportable.numpy(force=True)
-        return values
 
-    def from_numpy(self, values: NDArray[Any], dtype: str, device: Device) -> Array:
-        native = values.astype(values.dtype.newbyteorder("="))
-        return torch.from_numpy(native).to(_torch_device(device), getattr(torch, dtype))
+@lru_cache(maxsize=4096)
+def _span(shape: Shape, strides: Shape) -> int:
+    """How many elements lie from a tensor's first to its last."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 TENSORS = Tensors()

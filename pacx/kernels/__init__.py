@@ -8,6 +8,7 @@ from functools import cache
 from typing import NamedTuple, cast
 
 from pacx.kernels import availability
+from pacx.kernels.bridge import Bridge
 from pacx.kernels.contract import Backend, Device, DeviceKind
 from pacx.spec.checks.values import type_name
 
@@ -56,10 +57,13 @@ def load(name: str) -> Backend:
     reason = BACKENDS[name].obstacle()
     if reason:
         raise RuntimeError(f"backend {name!r} cannot run here: {reason}")
-    return cast(Backend, importlib.import_module(BACKENDS[name].module))
+    module = importlib.import_module(BACKENDS[name].module)
+    return cast(
+        Backend, module if hasattr(module, "plan") and callable(module.plan) else Bridge(module)
+    )
 
 
-def select(name: str | None, device: Device) -> Backend:
+def select(name: str | None, device: Device, affinity: str | None = None) -> Backend:
     """The named backend, or the default, for arrays on `device`. It never falls back."""
     name = DEFAULTS[device.kind] if name is None else check_name("backend", name)
     backend = load(name)
@@ -70,4 +74,9 @@ def select(name: str | None, device: Device) -> Backend:
         )
     if device.kind == "cuda" and (reason := availability.card(device.ordinal)):
         raise RuntimeError(f"backend {name!r} cannot run here: {reason}")
+    if affinity is not None and affinity not in backend.AFFINITIES:
+        raise RuntimeError(
+            f"backend {name!r} cannot run the affinity {affinity!r}: it has kernels only for "
+            f"{', '.join(backend.AFFINITIES)}"
+        )
     return backend

@@ -1,8 +1,8 @@
-"""What a backend is given, and what it must do. It knows buffers and no framework."""
+"""What a backend is given, and what it must do. It knows addresses and no framework."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -12,9 +12,6 @@ from pacx.spec.geometry import Shape
 from pacx.spec.problem import Problem
 
 DeviceKind = Literal["cpu", "cuda"]
-
-# The operands as large as a picture. The rest are always contiguous.
-IMAGES = ("x", "guide", "kernel", "mask", "y", "grad_y")
 
 
 class Device(NamedTuple):
@@ -26,6 +23,37 @@ class Device(NamedTuple):
 
 
 CPU = Device("cpu")
+
+
+class Layout(NamedTuple):
+    """An array without its address."""
+
+    shape: Shape
+    strides: Shape  # in elements; meaningless on an axis of size one
+    dtype: str
+
+    @classmethod
+    def dense(cls, shape: Shape, dtype: str, channels_last: bool = False) -> Layout:
+        if not channels_last:
+            return cls(shape, contiguous_strides(shape), dtype)
+        item, *space, channel = contiguous_strides((shape[0], *shape[2:], shape[1]))
+        return cls(shape, (item, channel, *space), dtype)
+
+    @property
+    def is_contiguous(self) -> bool:
+        steps = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
+        return all(size == 1 or stride == dense for size, stride, dense in steps)
+
+    def at(self, address: int, owner: object = None) -> Buffer:
+        return Buffer(address, *self, owner)
+
+
+def contiguous_strides(shape: Shape) -> Shape:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size
+    return tuple(reversed(strides))
 
 
 class Buffer(NamedTuple):
@@ -42,6 +70,10 @@ class Buffer(NamedTuple):
         size = array.itemsize
         strides = tuple([stride // size for stride in array.strides])
         return cls(array.ctypes.data, array.shape, strides, array.dtype.type.__name__, array)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.shape, self.strides, self.dtype)
 
     def to_numpy(self) -> NDArray[Any]:
         """The same memory as a NumPy array. For host buffers only."""
@@ -62,7 +94,15 @@ class _HostView:
 
 
 Buffers = Mapping[str, Buffer]
-Shortcut = Callable[[Iterable[int]], None]
+Layouts = Mapping[str, Layout]
+Shortcut = Callable[[Iterable[int]], None]  # only for backends that have no `plan` yet
+
+
+class Target(NamedTuple):
+    """What a plan may depend on, beyond the problem and its layouts."""
+
+    device: Device
+    allow_tf32: bool = False
 
 
 class Context(NamedTuple):
@@ -77,34 +117,33 @@ class Context(NamedTuple):
     allow_tf32: bool = False
 
 
+class Plan(Protocol):
+    """All of a call that does not depend on where its arrays are. Threads may share one."""
+
+    def run(self, addresses: Sequence[int], context: Context) -> None:
+        """Fills the results. There is one address for each of the plan's layouts, in order."""
+
+
 class Backend(Protocol):
     """The kernels of one backend: usually a module.
 
-    `inputs` holds the call's arrays under their names, in the shapes that the user gave. A guide,
-    mask or kernel may have batch size 1, and a parameter one element for all. Parameters that
-    came as plain numbers are in `problem.options.numbers` instead. No array is empty.
+    `layouts` names the inputs, in the shapes that the user gave, and then the results. Forward's
+    are `y`, which for adapting_kernel is K, and any `output_mask`. Backward has `grad_y` as its
+    last input, and `grad_{name}` for each gradient that is wanted. A guide, center, logits, mask
+    or kernel may have batch size 1, and a parameter one element for all. Parameters that came as
+    plain numbers are in `problem.options.numbers` instead. No array is empty.
 
-    Every buffer has the working dtype, float32 or float64, but for the boolean `output_mask`
-    and, if `READS_HALF`, `x`, its gradient, `y` and `grad_y`, which share one dtype.
-    Every buffer is C-contiguous, but for `IMAGES` and their gradients if `READS_STRIDES`.
+    Every array has the working dtype, float32 or float64, but for the boolean `output_mask` and,
+    if `READS_HALF`, `x`, its gradient, `y` and `grad_y`, which share one dtype. Images (see
+    `spec.operands`) have any strides, and the others are contiguous. An address is aligned for
+    its dtype, and need be no more.
 
-    Outputs are dense, in some order of axes, and arrive uninitialised. Nothing is kept from
+    Results are dense, in some order of axes, and arrive uninitialised. Nothing is kept from
     forward for backward: recomputing the adapting kernel is cheaper than storing it.
-
-    A backend may also have `shortcut(problem, inputs, outputs)`, which an adapter calls after a
-    `forward` or `backward` with the same arguments. It returns None, or a `Shortcut` that does that
-    call again on other memory, given only the addresses of the inputs and then of the outputs.
     """
 
     READS_HALF: bool
-    READS_STRIDES: bool
+    AFFINITIES: Collection[str]  # the kinds that it knows: it is given no other
 
-    def forward(
-        self, problem: Problem, inputs: Buffers, outputs: Buffers, context: Context
-    ) -> None:
-        """Fills `outputs["y"]`, which for adapting_kernel is K, and any `output_mask`."""
-
-    def backward(
-        self, problem: Problem, inputs: Buffers, gradients: Buffers, context: Context
-    ) -> None:
-        """Given `inputs["grad_y"]` too, fills the gradient of each input named in `gradients`."""
+    def plan(self, problem: Problem, layouts: Layouts, target: Target) -> Plan:
+        """The caller keeps plans, so making one may take a while."""

@@ -1,26 +1,22 @@
-"""What a call asks for, as plain hashable values.
-
-Operands go by one set of names everywhere: `x`, `guide`, `kernel`, `mask`, `weight`, `bias` and
-the affinity's `PARAMETERS`.
-"""
+"""What a call asks for, as plain hashable values. `operands` has the names of its arrays."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from pacx.spec.geometry import Geometry, Shape
+from pacx.spec.geometry import Border, Geometry, Shape
+from pacx.spec.operands import FLOAT_DTYPES as FLOAT_DTYPES
 
-Array = Any  # of NumPy, CuPy, PyTorch, JAX or Numba
+Array = Any  # of any framework
 Operator = Literal["conv", "pool", "kernel"]
-AffinityKind = Literal["gaussian", "inverse_power"]
 PerAxis = int | tuple[int, ...]
 
-PARAMETERS = ("sigma", "spatial_sigma", "alpha", "exponent", "smoothing")
-FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+PARAMETERS = ("sigma", "spatial_sigma", "alpha", "exponent", "smoothing")  # use is_parameter
 
 
 class Numbers(NamedTuple):
-    """An affinity parameter that came as plain numbers, flattened in C order."""
+    """An affinity's parameter that came as plain numbers, flattened in C order."""
 
     name: str
     shape: Shape
@@ -28,30 +24,55 @@ class Numbers(NamedTuple):
 
 
 class Options(NamedTuple):
-    """Everything about a call but its arrays. It holds no size, so it serves any image."""
+    """A call without its arrays. But for `size`, it serves pictures of any size.
+
+    Exported programs store these fields by name: a new one needs a default that changes nothing.
+    """
 
     operator: Operator  # "kernel" is adapting_kernel
-    transposed: bool
-    kernel_size: PerAxis | None  # None for conv, whose weight has it
-    stride: PerAxis
-    padding: PerAxis | Literal["same"]
-    output_padding: PerAxis
-    dilation: PerAxis
-    groups: int
-    affinity: AffinityKind | None  # None when the caller brings the kernel
-    channel_wise: bool
-    asymmetric: bool
-    normalize: bool
-    return_mask: bool
-    numbers: tuple[Numbers, ...]
+    transposed: bool = False
+    kernel_size: PerAxis | None = None  # None for conv, whose weight has it
+    stride: PerAxis = 1
+    padding: PerAxis | Literal["same"] = 0
+    output_padding: PerAxis = 0
+    dilation: PerAxis = 1
+    groups: int = 1
+    size: PerAxis | None = None
+    border: Border = "absent"
+    affinity: str | None = None  # its kind; None with no guide
+    flags: tuple[tuple[str, int], ...] = ()  # the affinity's fields that are no parameters
+    numbers: tuple[Numbers, ...] = ()
+    normalize: bool = False
+    return_mask: bool = False
+    backend: str | None = None  # None: the default for the arrays' device
+    wanted: tuple[str, ...] = ()  # in backward, the arrays whose gradients are computed
+    channels_last: tuple[str, ...] = ()  # the results that are not to be contiguous
+
+    def flag(self, name: str) -> int:
+        return dict(self.flags).get(name, 0)
+
+    @property
+    def channel_wise(self) -> bool:  # use flag
+        return bool(self.flag("channel_wise"))
+
+    @property
+    def asymmetric(self) -> bool:  # use flag
+        return bool(self.flag("asymmetric"))
 
 
 class Call(NamedTuple):
-    """A call as an adapter gets it. Absent operands are left out of `arrays`."""
+    """One call, forward or, if `arrays` has `grad_y`, backward. Absent operands are left out."""
 
     options: Options
     arrays: dict[str, Array]
-    backend: str | None  # None: the default for the arrays' device
+
+    def backward(self, grad_y: Array, wanted: tuple[str, ...]) -> Call:
+        return Call(self.options._replace(wanted=wanted), {**self.arrays, "grad_y": grad_y})
+
+
+class Result(NamedTuple):
+    shape: Shape
+    dtype: str
 
 
 class Problem(NamedTuple):
@@ -62,9 +83,11 @@ class Problem(NamedTuple):
     batch: int
     in_channels: int  # 0 for adapting_kernel
     out_channels: int  # 0 for adapting_kernel
-    guide_channels: int  # 0 when the caller brings the kernel
+    guide_channels: int  # 0 with no guide
     heads: int
     masked: bool
+    has_center: bool = False
+    has_logits: bool = False
 
     @property
     def result_shape(self) -> Shape:
@@ -80,3 +103,26 @@ class Problem(NamedTuple):
     def has_divisor(self) -> bool:
         """Without one, the output mask is true everywhere."""
         return self.masked or self.options.normalize
+
+    @property
+    def is_kernel_given(self) -> bool:
+        """If not, `K` is made from a guide, from logits, or from both."""
+        return self.options.affinity is None and not self.has_logits
+
+    def results(self, shapes: Mapping[str, Shape], dtypes: Mapping[str, str]) -> dict[str, Result]:
+        """What the caller gets, for arrays of these shapes and dtypes."""
+        if "grad_y" in shapes:
+            return {f"grad_{n}": Result(shapes[n], dtypes[n]) for n in self.options.wanted}
+        results = {"y": Result(self.result_shape, result_dtype(dtypes))}
+        if self.options.return_mask:
+            results["output_mask"] = Result(self.output_mask_shape, "bool")
+        return results
+
+
+def result_dtype(dtypes: Mapping[str, str]) -> str:
+    return dtypes["x"] if "x" in dtypes else working_dtype(dtypes)
+
+
+def working_dtype(dtypes: Mapping[str, str]) -> str:
+    """That of distances, exponentials and sums."""
+    return "float64" if dtypes["x" if "x" in dtypes else "guide"] == "float64" else "float32"

@@ -36,7 +36,6 @@ def test_an_array_is_described_with_its_own_device():
 def test_any_strides_are_viewed_with_no_copy(change):
     host = image()
     array = change(over(host))
-    assert ADAPTER.convert(array, "float32", "any") is array
     view = ADAPTER.view(array)
     assert view.owner is array
     assert view.address == change(host).ctypes.data

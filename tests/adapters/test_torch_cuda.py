@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from pacx.adapters.torch.adapter import ADAPTER
-from pacx.kernels.contract import Device
+from pacx.adapters.torch.tensors import TENSORS, describe
+from pacx.kernels.contract import Device, Layout
 
 SECOND = Device("cuda", 1)
 
@@ -31,7 +31,7 @@ def cudnn():
 
 
 def test_the_stream_is_that_of_the_tensors_device_and_is_asked_for_once(current_stream):
-    context = ADAPTER.context(SECOND)
+    context = TENSORS.context(SECOND)
     assert (context.device, context.stream) == (SECOND, 1234)
     current_stream.assert_called_once_with(1)
 
@@ -39,7 +39,7 @@ def test_the_stream_is_that_of_the_tensors_device_and_is_asked_for_once(current_
 @pytest.mark.parametrize("allowed", [True, False])
 def test_tf32_follows_the_old_switch(current_stream, cudnn, allowed):
     cudnn.allow_tf32 = allowed
-    assert ADAPTER.context(SECOND).allow_tf32 is allowed
+    assert TENSORS.context(SECOND).allow_tf32 is allowed
 
 
 if hasattr(torch.backends.cudnn, "conv"):
@@ -48,7 +48,7 @@ if hasattr(torch.backends.cudnn, "conv"):
     def test_tf32_follows_the_new_switch(current_stream, cudnn, precision, allowed):
         cudnn.allow_tf32 = not allowed
         cudnn.conv.fp32_precision = precision
-        assert ADAPTER.context(SECOND).allow_tf32 is allowed
+        assert TENSORS.context(SECOND).allow_tf32 is allowed
 
 
 def test_results_are_allocated_on_the_tensors_device():
@@ -56,10 +56,10 @@ def test_results_are_allocated_on_the_tensors_device():
 
     def allocate():  # a tracer's tensors may be on a GPU that is not there
         for tensor in (
-            ADAPTER.empty((1, 2, 3, 4), "bfloat16", SECOND, "channels_last"),
-            ADAPTER.full((1, 2, 3, 4), 0, "bfloat16", SECOND),
+            TENSORS.empty(Layout.dense((1, 2, 3, 4), "bfloat16", channels_last=True), SECOND),
+            TENSORS.full(Layout.dense((1, 2, 3, 4), "bfloat16"), 0, SECOND),
         ):
-            found.append(ADAPTER.describe("y", tensor))
+            found.append(describe("y", tensor))
 
     make_fx(allocate, tracing_mode="fake")()
     assert found == [((1, 2, 3, 4), "bfloat16", SECOND)] * 2

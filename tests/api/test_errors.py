@@ -87,7 +87,7 @@ TYPE_ERRORS = [
     (pacx.conv, {"weight": WEIGHT.astype("int32")}, "weight has dtype int32"),
     (pacx.conv, {"weight": torch.tensor(WEIGHT)}, "weight is a torch tensor, expected a NumPy"),
     (pacx.conv, {"affinity": pacx.Gaussian(torch.ones(3))}, "sigma is a torch tensor"),
-    (pacx.conv, {"affinity": "gaussian"}, "affinity must be a pacx.Gaussian"),
+    (pacx.conv, {"affinity": "gaussian"}, "affinity must be .*a pacx.Gaussian"),
     (pacx.conv, {"stride": 1.0}, "stride must be an integer, got float"),
     (pacx.conv, {"stride": True}, "stride must be an integer, got bool"),
     (pacx.conv, {"normalize": "no"}, "normalize must be True or False"),
@@ -97,7 +97,7 @@ TYPE_ERRORS = [
 
 @pytest.fixture
 def no_kernel_starts(monkeypatch):
-    monkeypatch.setattr(reference, "forward", lambda *_: pytest.fail("a kernel started"))
+    monkeypatch.setattr(reference.Plan, "run", lambda *_: pytest.fail("a kernel started"))
     with pacx.use_backend("reference"):
         yield
 

@@ -4,12 +4,11 @@ import sys
 import pytest
 import torch
 
-from pacx import kernels
-from pacx.adapters.torch import launches
 from pacx.bench import rivals, studies
 from pacx.bench.workloads import STUDY_NAMES, WORKLOADS
 from pacx.cli import main
 from tests.recorded import DATA
+from tests.watching import watch
 
 
 @pytest.fixture(autouse=True)
@@ -71,15 +70,12 @@ def test_a_wrong_result_is_not_timed(monkeypatch, direction, fits):
     if not fits:
         monkeypatch.setattr(contest, "_unfolded_bytes", lambda _: 1 << 60)
     contest.check_pacx()
-    backend = kernels.load("numba_cpu")
-    honest = getattr(backend, direction)
 
-    def faulty(problem, inputs, outputs, context):
-        honest(problem, inputs, outputs, context)
-        next(iter(outputs.values())).to_numpy().flat[0] = float("nan")
+    def spoil(run):
+        if run.step == direction:
+            next(iter(run.outputs.values())).to_numpy().flat[0] = float("nan")
 
-    monkeypatch.setattr(backend, direction, faulty)
-    monkeypatch.setattr(launches, "_remembered", {})
+    watch(monkeypatch, "numba_cpu", spoil)
     with pytest.raises(RuntimeError, match="pacx is wrong"):
         contest.check_pacx()
 

@@ -6,7 +6,8 @@ import pytest
 import pacx
 from pacx import kernels
 from pacx.cli import main
-from pacx.kernels import driver, reference
+from pacx.kernels import driver
+from tests.watching import watch
 
 ONE_ROW = ["check", "--backend", "reference", "--arrays", "numpy", "--dtype", "float32"]
 
@@ -44,14 +45,12 @@ def test_each_kind_of_array_gets_the_dtypes_that_it_has(capsys):
     ("direction", "name", "reported"), [("forward", "y", "y"), ("backward", "guide", "grad_guide")]
 )
 def test_one_wrong_element_fails_the_command(capsys, monkeypatch, direction, name, reported):
-    right = getattr(reference, direction)
+    def wrong(run):
+        is_wide = "x" in run.inputs and run.inputs["x"].shape[1] == 33
+        if run.step == direction and is_wide and run.outputs[name].dtype == "float32":  # no oracle
+            run.outputs[name].to_numpy().flat[-1] += 0.01
 
-    def wrong(problem, inputs, outputs, context):
-        right(problem, inputs, outputs, context)
-        if problem.in_channels == 33 and outputs[name].dtype == "float32":  # not in the oracle
-            outputs[name].to_numpy().flat[-1] += 0.01
-
-    monkeypatch.setattr(reference, direction, wrong)
+    watch(monkeypatch, "reference", wrong)
     assert main(ONE_ROW) == 1
     output = capsys.readouterr().out
     assert rows(output) == [["reference", "numpy", "cpu", "float32", "10/11", "FAILED"]]
@@ -62,7 +61,7 @@ def test_a_backend_that_raises_is_reported_and_the_table_goes_on(capsys, monkeyp
     def broken(*_):
         raise KeyError("no such kernel")
 
-    monkeypatch.setattr(reference, "forward", broken)
+    watch(monkeypatch, "reference", broken)
     assert main([*ONE_ROW, "--dtype", "float64"]) == 1
     output = capsys.readouterr().out
     assert [row[-1] for row in rows(output)] == ["FAILED", "FAILED"]

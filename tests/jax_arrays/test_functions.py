@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import pacx
 from pacx.testing import assert_matches_reference
+from tests.watching import watch
 
 
 def normal(*shape, seed=0):
@@ -113,18 +114,11 @@ def test_a_float_mask_gets_a_zero_gradient():
 
 
 def test_only_the_needed_gradients_are_computed(monkeypatch):
-    from pacx.kernels import reference
-
-    asked, backward = [], reference.backward
-
-    def spy(problem, inputs, gradients, context):
-        asked.append(set(gradients))
-        backward(problem, inputs, gradients, context)
-
-    monkeypatch.setattr(reference, "backward", spy)
+    asked = []
+    watch(monkeypatch, "reference", lambda run: asked.append(set(run.outputs)))
     x, guide = on_jax((X, GUIDE))
     jax.grad(lambda guide: pool(x, guide, backend="reference").sum())(guide).block_until_ready()
-    assert asked == [{"guide"}]
+    assert asked[-1] == {"guide"}
 
 
 def test_an_empty_batch():

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pacx
-from pacx.adapters.numpy import ADAPTER
+from pacx.adapters.numpy import ADAPTER, arranged
 from pacx.kernels.numba_cpu import bilateral, blocking, jit, launch, pages, plan, wide
 from pacx.kernels.numba_cpu.arena import KEPT_BYTES, Arena
 from pacx.testing import assert_matches_reference
@@ -23,6 +23,7 @@ def retune(monkeypatch):
     """`monkeypatch.setattr`, for what plans are made from: none is kept from before or after."""
 
     def forget_plans():
+        forget_plans()
         plan.plan_for.cache_clear()
         blocking.choose_blocking.cache_clear()
 
@@ -80,7 +81,7 @@ def compare_between_guard_pages(function, arguments, at_end):
 
     placed = {n: place(a) if isinstance(a, np.ndarray) else a for n, a in arguments.items()}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ADAPTER, "empty", lambda shape, dtype, *_: guarded(shape, dtype, at_end))
+        patch.setattr(ADAPTER, "empty", lambda v, _: arranged(guarded(v.shape, v.dtype, at_end), v))
         patch.setattr(Arena, "take", lambda size: guarded_arena(size, at_end))
         assert_matches_reference(function, **placed)
 

@@ -9,7 +9,13 @@ import pytest
 
 from pacx.cli import main
 
-MODULES = ("pacx", "pacx.image", "pacx.testing", "pacx.adapters.torch")
+MODULES = (
+    "pacx",
+    "pacx.image",
+    "pacx.testing",
+    "pacx.adapters.torch",
+    "pacx.adapters.torch.compat",
+)
 COMMANDS = ("demo", "upsample", "filter", "check", "bench")
 METHODS = (
     "forward",

@@ -33,7 +33,7 @@ def private_uses(source):
 def test_no_private_torch_name_is_used():
     folders = "pacx", "adapters", "examples"
     files = [file for folder in folders for file in (ROOT / folder).rglob("*.py")]
-    assert ROOT / "adapters/torch/ops.py" in files
+    assert ROOT / "adapters/torch/operators/form.py" in files
     assert not {file: uses for file in files if (uses := private_uses(file.read_text("utf-8")))}
 
 

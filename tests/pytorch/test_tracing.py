@@ -12,7 +12,8 @@ from torch.testing import assert_close
 
 import pacx
 from pacx.adapters import torch as pac
-from pacx.adapters.torch import ops
+from pacx.adapters.torch import operators
+from pacx.adapters.torch.operators import form
 from pacx.api import bind
 from tests.pytorch import models
 
@@ -238,12 +239,14 @@ def test_opcheck(case):
         affinity = pacx.InversePower(torch.ones((), requires_grad=True), 0.5)
         options = {"affinity": affinity, "mask": x[:, :1] > 0, "return_mask": True}
         call = bind(pacx.adapting_kernel, (guide, 3), options)
-    torch.library.opcheck(torch.ops.pacx.forward.default, ops.arguments(call))
-    grad_y = torch.randn_like(torch.ops.pacx.forward(*ops.arguments(call))[0])
-    wanted = [name for name in call.arrays if name != "mask"]
+    inputs = form.arguments(call, forward_mode=False)
+    torch.library.opcheck(operators.overload(form.parse(inputs[0])), inputs)
+    wanted = tuple(name for name in call.arrays if name != "mask")
+    grad_y = torch.randn_like(operators.run(*inputs)[0])
+    inputs = form.arguments(call.backward(grad_y, wanted), forward_mode=False)
     torch.library.opcheck(
-        torch.ops.pacx.backward.default,
-        (*ops.arguments(call, wanted), grad_y),
+        operators.overload(form.parse(inputs[0])),
+        inputs,
         test_utils=("test_schema", "test_autograd_registration", "test_faketensor"),
     )
 

@@ -8,24 +8,38 @@ from __future__ import annotations
 from collections.abc import Mapping
 from math import prod
 
+from pacx.affinity import KINDS
 from pacx.spec.checks import limits
 from pacx.spec.geometry import Axis, Geometry, Shape
-from pacx.spec.problem import FLOAT_DTYPES, Options, PerAxis, Problem
+from pacx.spec.operands import FLOAT_DTYPES, operand
+from pacx.spec.problem import Options, PerAxis, Problem
 
-_FLOAT_ONLY = ("x", "weight", "bias", "kernel", "grad_y")
+
+def check_devices(devices: Mapping[str, object]) -> None:
+    (first, expected), *others = devices.items()
+    for name, device in others:
+        if device != expected:
+            raise ValueError(f"{name} is on {device}, expected {expected} like {first}")
 
 
 def check_dtypes(dtypes: Mapping[str, str]) -> None:
     for name, dtype in dtypes.items():
         if dtype in FLOAT_DTYPES:
             continue
-        if name in _FLOAT_ONLY:
+        if operand(name).must_be_float:
             raise TypeError(f"{name} has dtype {dtype}, expected one of {', '.join(FLOAT_DTYPES)}")
         if not dtype.startswith(("int", "uint", "bool")):
             raise TypeError(
                 f"{name} has dtype {dtype}, expected bool, an integer or one of "
                 f"{', '.join(FLOAT_DTYPES)}"
             )
+
+
+def check_arrays(
+    options: Options, shapes: Mapping[str, Shape], dtypes: Mapping[str, str]
+) -> Problem:
+    check_dtypes(dtypes)
+    return check_shapes(options, shapes)
 
 
 def check_shapes(options: Options, shapes: Mapping[str, Shape]) -> Problem:
@@ -41,23 +55,15 @@ def check_shapes(options: Options, shapes: Mapping[str, Shape]) -> Problem:
 
     geometry = _geometry(options, lead, shapes[lead], _window(options, shapes, lead))
     batch = shapes[lead][0]
-    if options.operator == "kernel" and batch == 1 and shapes.get("mask"):
-        batch = shapes["mask"][0]
+    if options.operator == "kernel":
+        for name, shape in shapes.items():
+            if batch == 1 and shape and operand(name).is_image and name != "grad_y":
+                batch = shape[0]
     in_channels = 0 if options.operator == "kernel" else shapes["x"][1]
     context = f"for {lead} of shape {shapes[lead]}"
 
-    guide_channels = 0
-    if options.affinity is None:
-        space = (*geometry.window, *geometry.output)
-        _check_image("kernel", shapes["kernel"], batch, "H", space, context)
-        heads = shapes["kernel"][1]
-    else:
-        _check_image("guide", shapes["guide"], batch, "G", geometry.neighbours().input, context)
-        guide_channels = shapes["guide"][1]
-        heads = guide_channels if options.channel_wise else 1
-        _check_parameters(options, shapes, guide_channels, len(geometry.axes))
+    source, heads = _check_kernel_sources(options, shapes, geometry, batch, context)
     if in_channels % heads != 0:
-        source = "kernel" if options.affinity is None else "guide"
         raise ValueError(
             f"{source} has shape {shapes[source]}, which gives {heads} heads; expected "
             f"{_format((batch, 'H', *shapes[source][2:]))} with H dividing x's {in_channels} "
@@ -70,10 +76,53 @@ def check_shapes(options: Options, shapes: Mapping[str, Shape]) -> Problem:
     if "bias" in shapes and shapes["bias"] != (out_channels,):
         raise ValueError(f"bias has shape {shapes['bias']}, expected ({out_channels},)")
     problem = Problem(
-        options, geometry, batch, in_channels, out_channels, guide_channels, heads, "mask" in shapes
+        options,
+        geometry,
+        batch,
+        in_channels,
+        out_channels,
+        guide_channels=shapes["guide"][1] if "guide" in shapes else 0,
+        heads=heads,
+        masked="mask" in shapes,
+        has_center="center" in shapes,
+        has_logits="logits" in shapes,
     )
     _check_size(f"the result {context}", problem.result_shape)
+    if "grad_y" in shapes and shapes["grad_y"] != problem.result_shape:
+        raise ValueError(f"grad_y has shape {shapes['grad_y']}, expected {problem.result_shape}")
     return problem
+
+
+def _check_kernel_sources(
+    options: Options, shapes: Mapping[str, Shape], geometry: Geometry, batch: int, context: str
+) -> tuple[str, int]:
+    """Checks what `K` is made from. Returns the array that sets its heads, and their number."""
+    if "kernel" in shapes:
+        space = (*geometry.window, *geometry.output)
+        _check_image("kernel", shapes["kernel"], batch, "H", space, context)
+        return "kernel", shapes["kernel"][1]
+    if "logits" in shapes:
+        rank = len(geometry.axes)
+        is_shared = all(size == 1 for size in shapes["logits"][-rank:])
+        space = (*geometry.window, *((1,) * rank if is_shared else geometry.output))
+        _check_image("logits", shapes["logits"], batch, "H", space, context)
+    if options.affinity is None:
+        return "logits", shapes["logits"][1]
+
+    _check_image("guide", shapes["guide"], batch, "G", geometry.neighbours().input, context)
+    channels = shapes["guide"][1]
+    heads = KINDS[options.affinity].head_count(dict(options.flags), channels)
+    if channels % heads != 0:
+        raise ValueError(f"heads is {heads}, expected a divisor of the guide's {channels} channels")
+    _check_parameters(options, shapes, channels, heads, len(geometry.axes))
+    if "center" in shapes:
+        context = f"{context} and guide of shape {shapes['guide']}"
+        _check_image("center", shapes["center"], batch, channels, geometry.output, context)
+    if "logits" in shapes and shapes["logits"][1] != heads and shapes["logits"][1] != 1:
+        raise ValueError(
+            f"logits has shape {shapes['logits']}, expected 1 head or the affinity's {heads}"
+        )
+    return "guide", heads
 
 
 def check_geometry(options: Options, shape: Shape) -> Geometry:
@@ -81,18 +130,17 @@ def check_geometry(options: Options, shape: Shape) -> Geometry:
     return _geometry(options, "x", shape, _window(options, {"x": shape}, "x"))
 
 
-def check_gradient(problem: Problem, shape: Shape) -> None:
-    if shape != problem.result_shape:
-        raise ValueError(f"grad_y has shape {shape}, expected {problem.result_shape}")
-
-
 def _format(shape: tuple[int | str, ...]) -> str:
     return f"({', '.join(str(size) for size in shape)})"
 
 
+def _are_known(*sizes: int) -> bool:
+    """Comparing a symbolic size would bind the trace to the outcome. The real call checks it."""
+    return all(type(size) is int for size in sizes)
+
+
 def _check_size(name: str, shape: Shape) -> None:
-    # Comparing a symbolic size would bind the trace to the limit; the real call checks it.
-    if not all(type(size) is int for size in shape):
+    if not _are_known(*shape):
         return
     if prod(shape) > limits.MAX_ELEMENTS or max(shape[2:], default=0) > limits.MAX_AXIS:
         raise ValueError(
@@ -143,13 +191,14 @@ def _window(options: Options, shapes: Mapping[str, Shape], lead: str) -> Shape:
             f"{came}, expected a window of at most {limits.MAX_WINDOW} on an axis and "
             f"{limits.MAX_TAPS} taps in all"
         )
-    if options.affinity is not None and any(size % 2 == 0 for size in window):
-        raise ValueError(f"{came}, expected an odd window: a guide needs a middle tap")
+    centered = "size" if options.size is not None else "a guide" if options.affinity else None
+    if centered and any(size % 2 == 0 for size in window):
+        raise ValueError(f"{came}, expected an odd window: {centered} needs a middle tap")
     return window
 
 
 def _padding(options: Options, window: Shape, dilation: Shape) -> Shape:
-    if not isinstance(options.padding, str):
+    if options.size is None and not isinstance(options.padding, str):
         return for_each_axis("padding", options.padding, len(window))
     reaches = [d * (k - 1) for k, d in zip(window, dilation, strict=True)]
     if any(reach % 2 for reach in reaches):
@@ -196,7 +245,38 @@ def _geometry(options: Options, lead: str, shape: Shape, window: Shape) -> Geome
                 "one output on each axis"
             )
         axes.append(axis)
-    return Geometry(tuple(axes), options.transposed)
+    geometry = Geometry(tuple(axes), options.transposed, border=options.border)
+    _check_border(geometry, lead, shape)
+    return geometry if options.size is None else _with_cells(geometry, options.size, lead, shape)
+
+
+def _check_border(geometry: Geometry, lead: str, shape: Shape) -> None:
+    border = geometry.border
+    if border == "absent":
+        return
+    for axis in geometry.axes:
+        reach, least = axis.dilation * (axis.window - 1), axis.window * axis.dilation
+        if 2 * axis.pad > reach or (border == "shift" and 2 * axis.pad != reach):
+            expected = "size, or exactly" if border == "shift" else "at most"
+            raise ValueError(
+                f"padding is {axis.pad} with border={border!r}, expected {expected} that of "
+                f"'same', {reach / 2:g}"
+            )
+        if border == "shift" and _are_known(axis.input) and axis.input < least:
+            raise ValueError(
+                f"{lead} has shape {shape}, which is too small for border='shift': expected at "
+                f"least kernel_size * dilation, {least}, on each axis"
+            )
+
+
+def _with_cells(same: Geometry, size: PerAxis, lead: str, shape: Shape) -> Geometry:
+    sizes = for_each_axis("size", size, len(same.axes))
+    pairs = list(zip(same.axes, sizes, strict=True))
+    if any(_are_known(axis.input, size) and size < axis.input for axis, size in pairs):
+        raise ValueError(f"size is {size}, expected at least {shape[2:]}, the size of {lead}")
+    if _are_known(*sizes, *same.input) and sizes == same.input:
+        return same
+    return same._replace(axes=tuple([axis._replace(output=n) for axis, n in pairs]), cells=True)
 
 
 def _out_channels(
@@ -223,28 +303,32 @@ def _out_channels(
 
 
 def _check_parameters(
-    options: Options, arrays: Mapping[str, Shape], channels: int, rank: int
+    options: Options, arrays: Mapping[str, Shape], channels: int, heads: int, rank: int
 ) -> None:
+    assert options.affinity is not None
+    affinity = KINDS[options.affinity]
     shapes = {**arrays, **{numbers.name: numbers.shape for numbers in options.numbers}}
-    per_head = (channels, "guide channel") if options.channel_wise else None
-    counts = {
-        "sigma": (channels, "guide channel"),
-        "spatial_sigma": (rank, "spatial axis"),
-        "alpha": per_head,
-        "exponent": per_head,
-    }
-    for name, count in counts.items():
-        shape = shapes.get(name, ())
-        if shape != () and shape != (1,) and (count is None or shape != count[:1]):
-            several = f"or {count[0]}: one per {count[1]}" if count else "unless channel_wise"
+    counts = {"guide channel": channels, "head": heads, "spatial axis": rank}
+    for name, per, _, _ in affinity.parameters:
+        shape = shapes.get(name)
+        if shape is None:
+            continue
+        if per == "tap":
+            _check_filter(name, shape, rank)
+        elif shape != () and shape != (1,) and shape != (counts[per],):
+            several = f"or {counts[per]}: one per {per}"
+            if per == "head" and heads == 1 and "channel_wise" in affinity.flags:
+                several = "unless channel_wise"
             raise ValueError(f"{name} has shape {shape}, expected one number {several}")
-    smoothing = shapes.get("smoothing")
-    if smoothing is not None and (
-        len(smoothing) != rank
-        or any(size % 2 == 0 or size > limits.MAX_WINDOW for size in smoothing)
-        or prod(smoothing) > limits.MAX_TAPS
+
+
+def _check_filter(name: str, shape: Shape, rank: int) -> None:
+    if (
+        len(shape) != rank
+        or any(size % 2 == 0 or size > limits.MAX_WINDOW for size in shape)
+        or prod(shape) > limits.MAX_TAPS
     ):
         raise ValueError(
-            f"smoothing has shape {smoothing}, expected {rank} odd sizes, one per spatial axis, "
+            f"{name} has shape {shape}, expected {rank} odd sizes, one per spatial axis, "
             f"of at most {limits.MAX_WINDOW} each and {limits.MAX_TAPS} taps in all"
         )

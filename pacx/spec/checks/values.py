@@ -37,6 +37,8 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> str:
 
 
 def check_integer(name: str, value: object, lowest: int, highest: int) -> int:
+    if type(value) is int and lowest <= value <= highest:
+        return value
     if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
         raise TypeError(f"{name} must be an integer, got {type_name(value)} {value!r}")
     if not lowest <= value <= highest:
@@ -59,13 +61,25 @@ def check_per_axis(name: str, value: object, lowest: int, highest: int) -> PerAx
     return check_integer(name, value, lowest, highest)
 
 
-def check_parameter(name: str, value: Any) -> Numbers | None:
+def check_size(value: Any) -> PerAxis:
+    """A tracer's symbolic integers pass. Their range is checked beside the input's size."""
+    is_per_axis = isinstance(value, (tuple, list))
+    sizes = []
+    for size in value if is_per_axis else [value]:
+        is_integer = isinstance(size, int) or type(size).__name__ == "SymInt"
+        if isinstance(size, bool) or not is_integer:
+            size = check_integer("size", size, 1, limits.MAX_AXIS)
+        sizes.append(size)
+    return tuple(sizes) if is_per_axis else sizes[0]
+
+
+def check_parameter(name: str, value: Any, positive: bool = False) -> Numbers | None:
     """An affinity's parameter as checked numbers, or None if it is an array."""
-    if not isinstance(value, _REALS) and hasattr(value, "shape"):
+    if not isinstance(value, _REALS) and (hasattr(value, "shape") or hasattr(value, "__dlpack__")):
         return None
     shape, values = _flatten(name, value, depth=3)
     for number in values:
-        if name in ("sigma", "spatial_sigma"):
+        if positive:
             if not limits.MIN_SIGMA <= number <= inf:
                 raise ValueError(
                     f"{name} must be positive (at least {limits.MIN_SIGMA}), got {number}"

@@ -1,0 +1,89 @@
+"""The derivative of a result along given directions, from differentiable parts.
+
+`y` is linear in each of `x`, `K` and `W`, so its tangent is a sum of further calls of the kernels.
+Only the tangent of `K` is written in torch operations. It unfolds the guide, and never `x`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from pacx.adapters.torch import formula
+from pacx.adapters.torch.dual import Dual
+from pacx.adapters.torch.tensors import problem_of
+from pacx.adapters.torch.unfold import flat
+from pacx.spec.operands import operand
+from pacx.spec.problem import Call, Problem
+
+Operands = dict[str, Tensor]
+Run = Callable[[Call], tuple[Tensor, ...]]
+
+
+def tangent(run: Run, call: Call, directions: Mapping[str, Tensor]) -> Tensor:
+    """How the result changes as each named operand moves along its direction."""
+    problem, options = problem_of(call), call.options._replace(return_mask=False)
+    operands, lead = (
+        formula.working_operands(call),
+        "guide" if options.operator == "kernel" else "x",
+    )
+    moves = {name: tensor.to(operands[lead].dtype) for name, tensor in directions.items()}
+
+    if not problem.is_kernel_given:
+        kernel = operands["kernel"] = _kernel(run, problem, {n: operands[n] for n in call.arrays})
+        if any(operand(name).shapes_kernel for name in moves):
+            change = _kernel_tangent(problem, operands, moves, flat(kernel, problem.geometry))
+            moves["kernel"] = change.reshape_as(kernel)
+        if options.operator == "kernel":
+            return moves["kernel"] if moves else torch.zeros_like(kernel)
+        for table in (operands, moves):
+            if problem.masked and "x" in table:
+                table["x"] = torch.where(operands["mask"] != 0, table["x"], 0)
+
+    given_kernel = options._replace(affinity=None, flags=(), normalize=False, numbers=())
+    factors = {name: operands[name] for name in ("x", "kernel", "weight") if name in operands}
+    total = torch.zeros(problem.result_shape, dtype=factors["x"].dtype, device=factors["x"].device)
+    for name in factors:
+        if name in moves:
+            total = total + run(Call(given_kernel, factors | {name: moves[name]}))[0]
+    if "bias" in moves:
+        total = total + moves["bias"].reshape(-1, *[1] * len(problem.geometry.axes))
+    return total.to(call.arrays["x"].dtype)
+
+
+def _kernel(run: Run, problem: Problem, arrays: Operands) -> Tensor:
+    if problem.options.affinity is None:
+        kernel = formula.adapt(problem, arrays)[0]
+        return kernel.reshape(*kernel.shape[:2], *problem.geometry.window, *problem.geometry.output)
+    alone = problem.options._replace(
+        operator="kernel", kernel_size=problem.geometry.window, groups=1, return_mask=False
+    )
+    return run(Call(alone, {n: t for n, t in arrays.items() if operand(n).shapes_kernel}))[0]
+
+
+def _kernel_tangent(
+    problem: Problem, operands: Operands, moves: Operands, kernel: Tensor
+) -> Tensor:
+    """Tensors here are `(batch, head, tap, output)`."""
+    duals = {name: Dual(tensor, moves.get(name)) for name, tensor in operands.items()}
+    if formula.is_exponential(problem):
+        # K is proportional to exp(s), so dK = K * (ds - sum(K * ds) if normalised).
+        counts, ds = kernel != 0, torch.zeros_like(kernel)
+        if problem.options.affinity is not None:
+            change = formula.affinity(problem, duals, None, counts).tangent
+            ds = ds if change is None else ds + change
+        if "logits" in moves:
+            ds = ds + torch.where(counts, flat(moves["logits"], problem.geometry), 0)
+        if problem.options.normalize:
+            ds = ds - (kernel * ds).sum(2, keepdim=True)
+        return kernel * ds
+
+    # K = A * M / D, so dK = (dA * M - K * dD) / D.
+    present, mask = formula.tap_weights(problem, operands)
+    affinity = formula.affinity(problem, duals, None, mask != 0)
+    change = (affinity.tangent * mask).expand_as(kernel)
+    if problem.options.normalize:
+        change = change - kernel * change.sum(2, keepdim=True)
+    return formula.divide(change, formula.divisor(problem, affinity.value * mask, present, mask))

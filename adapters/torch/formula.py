@@ -1,0 +1,167 @@
+"""A call in standard torch operations, for ONNX. Higher derivatives share its affinities.
+
+Tensors here are `(batch, channel, tap, output)`. It unfolds one row of the window at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pacx.adapters.torch.dual import Dual, linear
+from pacx.adapters.torch.tensors import problem_of, shapes_and_dtypes
+from pacx.adapters.torch.unfold import flat, gather, offsets
+from pacx.affinity import KINDS
+from pacx.affinity.base import Taps
+from pacx.spec.problem import Call, Problem, result_dtype, working_dtype
+
+Operands = dict[str, Tensor]
+
+
+def evaluate(call: Call) -> tuple[Tensor, ...]:
+    problem, (_, dtypes) = problem_of(call), shapes_and_dtypes(call)
+    operands = working_operands(call)
+    if problem.is_kernel_given:
+        kernel = flat(operands["kernel"], problem.geometry)
+        defined = torch.ones_like(kernel[:, :1, :1], dtype=torch.bool)
+    else:
+        kernel, defined = adapt(problem, operands)
+    y = kernel if call.options.operator == "kernel" else _apply(problem, operands, kernel)
+    y = y.expand(problem.batch, *y.shape[1:]).reshape(problem.result_shape)
+    y = y.to(getattr(torch, result_dtype(dtypes)))
+    if not call.options.return_mask:
+        return (y,)
+    return y, defined.any(1).expand(problem.batch, -1, -1).reshape(problem.output_mask_shape)
+
+
+def working_operands(call: Call) -> Operands:
+    """The arrays and the affinity's plain numbers, as tensors of the working dtype."""
+    dtype = getattr(torch, working_dtype(shapes_and_dtypes(call)[1]))
+    # Filled on the device: a copy from the host would wait, and break a graph's capture.
+    filled = partial(torch.full, (), dtype=dtype, device=next(iter(call.arrays.values())).device)
+    numbers = {
+        name: torch.stack([filled(value) for value in values]).view(shape)
+        for name, shape, values in call.options.numbers
+    }
+    return numbers | {name: tensor.to(dtype) for name, tensor in call.arrays.items()}
+
+
+def is_exponential(problem: Problem) -> bool:
+    return problem.options.affinity is None or KINDS[problem.options.affinity].is_exponential
+
+
+def affinity(
+    problem: Problem, operands: Mapping[str, Any], row: int | None, counts: Tensor | None = None
+) -> Any:
+    """The affinity's formula, of tensors or of `Dual`s. It reads no tap where `counts` is false."""
+    assert problem.options.affinity is not None
+    kind, geometry, guide = KINDS[problem.options.affinity], problem.geometry, operands["guide"]
+
+    def by_head(taps: Tensor) -> Tensor:
+        taps = taps.unflatten(1, (problem.heads, -1))  # type: ignore[no-untyped-call]
+        return taps if counts is None else torch.where(counts[:, :, None], taps, 0)
+
+    neighbour = linear(lambda image: by_head(gather(image, geometry.neighbours(), row)), guide)
+    offset = offsets(geometry, row, _value(guide))[:, None]
+    shapes = {"guide channel": (problem.heads, -1), "head": (-1, 1), "spatial axis": (1, -1)}
+    parameters = {
+        name: linear(partial(_per_channel, shapes[per]), operands[name])
+        for name, per, _, _ in kind.parameters
+        if name in operands and per in shapes
+    }
+    center = linear(by_head, _center(problem, operands))
+    taps = Taps(neighbour, center, Dual(offset) if isinstance(guide, Dual) else offset)
+    found = kind.formula(taps, dict(problem.options.flags), parameters)
+    return linear(lambda values: values.squeeze(-3), found)
+
+
+def tap_weights(problem: Problem, operands: Operands) -> tuple[Tensor, Tensor]:
+    """`v`, one where a tap is present, and `M`."""
+    geometry, like = problem.geometry, operands["guide" if "guide" in operands else "x"]
+    outside = float(geometry.border == "zeros")
+    present = gather(like.new_ones((1, 1, *geometry.input)), geometry, outside=outside)
+    if problem.masked:
+        return present, gather(operands["mask"], geometry, outside=outside)
+    keeps_absent = problem.options.operator == "kernel" and not problem.has_divisor
+    return present, torch.ones_like(present) if keeps_absent else present
+
+
+def divisor(problem: Problem, weighted: Tensor, present: Tensor, mask: Tensor) -> Tensor:
+    if problem.options.normalize:
+        return weighted.sum(2, keepdim=True)
+    if problem.masked:
+        return mask.sum(2, keepdim=True) / present.sum(2, keepdim=True).clamp(min=1)
+    return torch.ones_like(mask[:, :, :1])
+
+
+def divide(terms: Tensor, by: Tensor) -> Tensor:
+    return torch.where(by != 0, terms / torch.where(by != 0, by, 1), 0)
+
+
+def _value(operand: Any) -> Tensor:
+    value: Tensor = operand.value if isinstance(operand, Dual) else operand
+    return value
+
+
+def _per_channel(shape: tuple[int, int], parameter: Tensor) -> Tensor:
+    return parameter.reshape(*(shape if parameter.numel() > 1 else (1, 1)), 1, 1)
+
+
+def _center(problem: Problem, operands: Mapping[str, Any]) -> Any:
+    if problem.has_center:
+        return linear(lambda center: center.flatten(2)[:, :, None], operands["center"])
+    smoothing, rank = operands.get("smoothing"), len(problem.geometry.axes)
+    window = (1,) * rank if smoothing is None else tuple(map(int, _value(smoothing).shape))
+    around = linear(partial(gather, geometry=problem.geometry.centers(window)), operands["guide"])
+    if smoothing is None:
+        return around
+    return (around * linear(lambda taps: taps.reshape(-1, 1), smoothing)).sum(2, keepdim=True)
+
+
+def adapt(problem: Problem, operands: Operands) -> tuple[Tensor, Tensor]:
+    """`K`, and where its divisor is not zero."""
+    present, mask = tap_weights(problem, operands)
+    counts, value = mask != 0, torch.zeros_like(present[..., :1])
+    if problem.options.affinity is not None:
+        rows = range(problem.geometry.window[0])
+        value = torch.cat([affinity(problem, operands, row) for row in rows], 2)
+    if is_exponential(problem):
+        lowest = torch.finfo(value.dtype).min
+        if problem.options.normalize:  # a tap that is infinitely far leaves no hole
+            value = torch.where(value == -inf, lowest, value)
+        if problem.has_logits:
+            logits = flat(operands["logits"], problem.geometry)
+            value, counts = value + logits, counts & (logits != -inf)
+        if problem.options.normalize:
+            value = value - torch.where(counts, value, lowest).amax(2, keepdim=True)
+        value = value.exp()
+    weighted = torch.where(counts, value * mask, 0)
+    by = divisor(problem, weighted, present, mask)
+    return divide(weighted, by) if problem.has_divisor else weighted, by != 0
+
+
+def _apply(problem: Problem, operands: Operands, kernel: Tensor) -> Tensor:
+    geometry, options, x = problem.geometry, problem.options, operands["x"]
+    if problem.masked:
+        x = torch.where(operands["mask"] != 0, x, 0)
+    if problem.is_kernel_given:  # it may hold anything where a tap is absent
+        kernel = torch.where(tap_weights(problem, operands)[0] != 0, kernel, 0)
+    if options.operator == "pool" and "weight" in operands:
+        kernel = kernel * operands["weight"].reshape(-1, 1)
+    terms = []
+    for row, of_row in enumerate(kernel.split(geometry.taps // geometry.window[0], 2)):  # type: ignore[no-untyped-call]
+        products = gather(x, geometry, row).unflatten(1, (problem.heads, -1)) * of_row[:, :, None]  # type: ignore[no-untyped-call]
+        if options.operator == "pool":
+            terms.append(products.sum(3).flatten(1, 2))
+            continue
+        weight = operands["weight"][:, :, row].unflatten(0, (options.groups, -1))  # type: ignore[no-untyped-call]
+        weight = weight.transpose(1, 2) if options.transposed else weight
+        columns = products.flatten(1, 3).unflatten(1, (options.groups, -1))
+        terms.append((weight.flatten(2) @ columns).flatten(1, 2))
+    y: Tensor = sum(terms[1:], terms[0])
+    return y + operands["bias"][:, None] if "bias" in operands else y

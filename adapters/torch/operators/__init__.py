@@ -1,0 +1,82 @@
+"""The operators `pacx::forward` and `pacx::backward`. Every call on tensors goes through one, so
+whatever traces, counts or fakes PyTorch's own operators sees pacx too.
+
+Their tensors have no names of their own, so a new operand or affinity changes no schema. They are
+not lists, and there is an overload for each number of results, because `is_grads_batched` cannot
+map an operator that takes or gives a list. `autograd` registers their derivatives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pacx.adapters.launch import launch
+from pacx.adapters.torch.operators.form import Form, in_forward_mode, parse
+from pacx.adapters.torch.tensors import TENSORS, memory_format, problem_of, shapes_and_dtypes
+
+Tensors = tuple[Tensor, ...]
+
+MAX_TENSORS = 16
+LIBRARY = torch.library.Library("pacx", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+
+def run(text: str, size: Sequence[int], *tensors: Tensor) -> Tensors:
+    """Calls the operator that takes these `form.arguments`."""
+    found = overload(parse(text))(text, size, *tensors)
+    return found if isinstance(found, tuple) else (found,)
+
+
+def overload(form: Form) -> Callable[..., Any]:
+    if form.names[-1] == "grad_y":
+        return BACKWARD[len(form.options.wanted) - 1]
+    return FORWARD[form.options.return_mask]
+
+
+def as_returned(results: Sequence[Any]) -> Any:
+    """An operator's single result is no tuple."""
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _real(text: str, size: Sequence[int], *tensors: Tensor) -> Any:
+    form = parse(text)
+    # A registered operator can have no forward-mode rule, and PyTorch would take it for zero.
+    if not form.forward_mode and in_forward_mode():
+        raise RuntimeError(
+            "forward-mode derivatives cannot pass through pacx in an exported or compiled program; "
+            "apply jvp to the model itself, and compile the function that does so"
+        )
+    return as_returned(launch(TENSORS, form.call(size, tensors)))
+
+
+def _fake(text: str, size: Sequence[int], *tensors: Tensor) -> Any:
+    call = parse(text).call(size, tensors)
+    results = problem_of(call).results(*shapes_and_dtypes(call))
+    return as_returned(
+        [
+            torch.empty(
+                shape,
+                dtype=getattr(torch, dtype),
+                device=tensors[0].device,
+                memory_format=memory_format(name in call.options.channels_last, len(shape)),
+            )
+            for name, (shape, dtype) in results.items()
+        ]
+    )
+
+
+def _define(direction: str, results: int) -> Any:
+    name = f"{direction}.gives{results}"
+    slots = ", ".join(f"Tensor? t{index}=None" for index in range(MAX_TENSORS))
+    schema = f"{name}(str form, SymInt[] size, {slots}) -> ({', '.join(['Tensor'] * results)})"
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"pacx::{name}", _fake, lib=LIBRARY)
+    return getattr(getattr(torch.ops.pacx, direction), f"gives{results}")
+
+
+FORWARD = [_define("forward", results) for results in (1, 2)]
+BACKWARD = [_define("backward", results) for results in range(1, MAX_TENSORS)]

@@ -1,0 +1,80 @@
+"""A call as an operator's arguments: a JSON text, the output's size, and then the tensors.
+
+Saved programs hold that text, so none of its fields may change its meaning. The size stands apart
+because a tracer may keep it symbolic.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from pacx.adapters.torch.tensors import check_dense, is_channels_last
+from pacx.spec.checks.arrays import for_each_axis
+from pacx.spec.problem import Call, Numbers, Options
+
+
+class Form(NamedTuple):
+    """What the text says."""
+
+    options: Options
+    names: tuple[str, ...]  # of the tensors
+    forward_mode: bool  # whether a Function around the operator pushes tangents through it
+
+    def call(self, size: Sequence[int], tensors: Sequence[Tensor | None]) -> Call:
+        options = self.options._replace(size=tuple(size)) if size else self.options
+        return Call(options, dict(zip(self.names, tensors, strict=False)))
+
+
+def arguments(call: Call, forward_mode: bool) -> tuple[Any, ...]:
+    options, arrays = call
+    for name, tensor in arrays.items():
+        check_dense(name, tensor)
+    # Fixed while tracing, since a compiler may later hand over other strides.
+    if "grad_y" in arrays:
+        last = tuple([f"grad_{name}" for name in options.wanted if is_channels_last(arrays[name])])
+    else:
+        last = ("y",) if "x" in arrays and is_channels_last(arrays["x"]) else ()
+    size: tuple[int, ...] = ()
+    if options.size is not None:
+        rank = arrays["x" if "x" in arrays else "guide"].ndim - 2
+        size, options = for_each_axis("size", options.size, rank), options._replace(size=None)
+    return text_of(options, tuple(arrays), forward_mode, last), size, *arrays.values()
+
+
+@lru_cache(maxsize=1024)
+def text_of(
+    options: Options, names: tuple[str, ...], forward_mode: bool, last: tuple[str, ...]
+) -> str:
+    fields = options._replace(channels_last=last)._asdict()
+    return json.dumps(fields | {"names": names, "forward_mode": forward_mode})
+
+
+@lru_cache(maxsize=1024)
+def parse(text: str) -> Form:
+    fields = json_fields(text)
+    names, forward_mode = fields.pop("names"), fields.pop("forward_mode")
+    return Form(Options(**fields), names, forward_mode)
+
+
+def json_fields(text: str) -> dict[str, Any]:
+    fields = {name: _as_tuples(value) for name, value in json.loads(text).items()}
+    return fields | {"numbers": tuple([Numbers(*numbers) for numbers in fields["numbers"]])}
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple([_as_tuples(item) for item in value]) if isinstance(value, list) else value
+
+
+def in_forward_mode() -> bool:
+    """Only then does `unpack_dual` look at its argument. Given no tensor, it leaves no trace."""
+    try:
+        unpack_dual(None)  # type: ignore[arg-type]
+    except TypeError:
+        return True
+    return False

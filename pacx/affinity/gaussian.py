@@ -1,0 +1,50 @@
+"""The default affinity."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from pacx.affinity.base import (
+    SMOOTHING,
+    SPATIAL_SIGMA,
+    Affinity,
+    Flags,
+    Parameter,
+    Taps,
+    falloff,
+    total,
+)
+from pacx.spec.problem import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussian(Affinity):
+    """`A = exp(-sum((e / sigma)^2) / 2 - sum((offset / spatial_sigma)^2) / 2)`.
+
+    `e` is the guide at a tap less the guide at the window's centre. Parameters given as arrays
+    must be of the call's kind, and get gradients.
+
+    Args:
+        sigma: A positive number, or `(G,)`: one per guide channel.
+        spatial_sigma: A positive number of pixels, or one per spatial axis. None: no falloff.
+        channel_wise: Do not sum over guide channels: the kernel has one head for each.
+        smoothing: A filter of odd sizes, one axis per spatial axis, that averages the centre.
+    """
+
+    sigma: Any = 1.0
+    spatial_sigma: Any = None
+    _: KW_ONLY
+    channel_wise: bool = False
+    smoothing: Any = None
+
+    kind = "gaussian"
+    parameters = (Parameter("sigma", "guide channel", is_positive=True), SPATIAL_SIGMA, SMOOTHING)
+    flags = ("channel_wise",)
+    is_exponential = True
+
+    @staticmethod
+    def formula(taps: Taps, flags: Flags, parameters: Mapping[str, Any]) -> Array:
+        scaled = (taps.neighbour - taps.center) / parameters["sigma"]
+        return total(scaled * scaled) / -2 - falloff(taps, parameters)

@@ -3,6 +3,9 @@
 `pacnet.json` lists each case's name, layer and constructor arguments. `pacnet.npz` holds its
 arrays under `{name}/{key}`: the inputs `x`, `guide` and `mask`, the `state_dict` as `state/*`,
 the results `kernel`, `y` and `output_mask`, and `grad_y` with the gradients `grad/*` it gave.
+
+`upsamplers.json` and `upsamplers.npz` hold calls of `pacx.pool` in the same way, each with the
+program that computed it.
 """
 
 import json
@@ -20,9 +23,13 @@ def cases(*layers):
     return [case for case in found if not layers or case["layer"] in layers]
 
 
-def arrays(case):
+def upsamplers():
+    return json.loads((DATA / "upsamplers.json").read_text())
+
+
+def arrays(case, file="pacnet.npz"):
     prefix = case["name"] + "/"
-    with np.load(DATA / "pacnet.npz") as stored:
+    with np.load(DATA / file) as stored:
         return {key.removeprefix(prefix): stored[key] for key in stored if key.startswith(prefix)}
 
 

@@ -51,7 +51,7 @@ class Target:
     def put(self, value):
         if isinstance(value, np.ndarray):
             return self.adapter.from_numpy(value, value.dtype.name, self.device)
-        if isinstance(value, pacx.Gaussian | pacx.InversePower):
+        if isinstance(value, pacx.affinity.Affinity):
             return type(value)(**{name: self.put(field) for name, field in vars(value).items()})
         return value
 

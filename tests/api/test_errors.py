@@ -24,6 +24,9 @@ VALID = {
     pacx.adapting_kernel: {"guide": GUIDE, "kernel_size": 3},
 }
 GIVEN = {"guide": None, "kernel": KERNEL}
+LOGITS = {"guide": None, "logits": KERNEL}
+SIZED = {"size": 16, "padding": 0}
+SMOOTH = {"affinity": pacx.Gaussian(smoothing=[[1.0]])}
 
 VALUE_ERRORS = [
     (pacx.conv, {"x": noise((1, 2, 9, 9))}, r"guide has shape \(1, 3, 8, 6\).*\(1, 2, 9, 9\)"),
@@ -75,6 +78,41 @@ VALUE_ERRORS = [
     (pacx.pool, {**GIVEN, "kernel_size": 2, "padding": "same"}, "padding is 'same'.*half"),
     (pacx.pool, {"weight": WEIGHT}, r"weight .*expected the window, \(3, 3\)"),
     (pacx.adapting_kernel, {"transposed": True, "stride": 2}, "guide .*no input gives 8"),
+    (pacx.pool, {"size": 16}, "padding is 1 together with size"),
+    (pacx.pool, {"size": 16, "padding": "same"}, "padding is 'same' together with size"),
+    (pacx.pool, {**SIZED, "stride": (1, 2)}, r"stride is \(1, 2\) together with size"),
+    (pacx.pool, {**SIZED, "size": (9, 5)}, r"size is \(9, 5\), expected at least \(8, 6\)"),
+    (pacx.pool, {**SIZED, "size": 0}, "size is 0, expected at least"),
+    (pacx.pool, {**SIZED, "size": (9, 9, 9)}, "size .*one integer or 2"),
+    (pacx.pool, {**SIZED, "size": 2**31}, "the result .*at most"),
+    (pacx.pool, {**SIZED, **GIVEN, "kernel_size": 2}, "kernel_size is 2.*size needs a middle"),
+    (pacx.pool, {**SIZED, **GIVEN}, r"kernel .*expected \(1, H, 3, 3, 16, 16\)"),
+    (pacx.pool, {**SIZED, **SMOOTH}, "size was given together with smoothing"),
+    (pacx.pool, {"border": "edge", **SMOOTH}, "border='edge' was given together with smoothing"),
+    (pacx.pool, {"center": GUIDE, **SMOOTH}, "center was given together with smoothing"),
+    (pacx.pool, {"border": "wrap"}, "border is 'wrap', expected one of absent, zeros"),
+    (pacx.pool, {"border": "zeros", "padding": 2}, "padding is 2 with border='zeros'.*at most"),
+    (pacx.pool, {"border": "shift", "padding": 0}, "padding is 0 with border='shift'"),
+    (
+        pacx.pool,
+        {"border": "shift", "kernel_size": 7, "padding": 3},
+        "x .*small for border='shift'",
+    ),
+    (pacx.conv, {"border": "shift"}, "border is 'shift', which conv does not take"),
+    (pacx.adapting_kernel, {**SIZED, "transposed": True}, "size .*together with transposed"),
+    (pacx.adapting_kernel, {"border": "edge", "transposed": True}, "border=.* with transposed"),
+    (pacx.pool, {"center": X}, r"center .*expected \(1, 3, 8, 6\)"),
+    (pacx.pool, {**SIZED, "center": GUIDE}, r"center .*expected \(1, 3, 16, 16\)"),
+    (pacx.pool, {**LOGITS, "center": GUIDE}, "center was given with guide=None"),
+    (pacx.pool, {**LOGITS, "affinity": pacx.Gaussian()}, "affinity was given with guide=None"),
+    (pacx.pool, {**GIVEN, "center": GUIDE}, "center was given together with kernel"),
+    (pacx.pool, {**GIVEN, "logits": KERNEL}, "logits was given together with kernel"),
+    (pacx.pool, {"logits": KERNEL, "affinity": pacx.InversePower(1, 1)}, "logits .*InversePower"),
+    (pacx.pool, {"logits": KERNEL[..., :1]}, r"logits .*expected \(1, H, 3, 3, 8, 6\)"),
+    (pacx.pool, {"logits": KERNEL.repeat(2, 1)}, "logits .*expected 1 head or the affinity's 1"),
+    (pacx.pool, {**LOGITS, "logits": KERNEL.repeat(3, 1)}, "logits .*3 heads.*x's 2 channels"),
+    (pacx.pool, {"affinity": pacx.DotProduct(heads=2)}, "heads is 2.*the guide's 3 channels"),
+    (pacx.pool, {"affinity": pacx.DotProduct([1, 2])}, "scale .*one number or 1: one per head"),
     (pacx.adapting_kernel, {"output_padding": 1}, "output_padding .*0 unless transposed"),
 ]
 TYPE_ERRORS = [
@@ -91,6 +129,9 @@ TYPE_ERRORS = [
     (pacx.conv, {"stride": 1.0}, "stride must be an integer, got float"),
     (pacx.conv, {"stride": True}, "stride must be an integer, got bool"),
     (pacx.conv, {"normalize": "no"}, "normalize must be True or False"),
+    (pacx.pool, {**SIZED, "size": 16.0}, "size must be an integer, got float"),
+    (pacx.pool, {"border": None}, "border must be a string"),
+    (pacx.adapting_kernel, LOGITS, "guide must be an array, got None"),
     (pacx.conv, {"backend": 1}, "backend must be a"),
 ]
 
@@ -153,12 +194,13 @@ JUNK = st.one_of(
 )
 ARGUMENT_NAMES = (
     "x|guide|weight|bias|kernel|mask|stride|padding|dilation|groups|affinity|normalize|"
-    "transposed|sigma|alpha|exponent|smoothing|backend|output_padding|return_mask"
+    "transposed|sigma|alpha|exponent|smoothing|backend|output_padding|return_mask|"
+    "size|border|center|logits|heads|scale|spatial_sigma"
 )
 
 
 @settings(max_examples=4 * settings.default.max_examples)
-@given(calls(largest=(8, 3, 1)), st.data())
+@given(calls(largest=(8, 3, 1), windows=None), st.data())
 def test_a_call_with_junk_in_it_is_right_or_refused(call, data):
     function, arguments = call
     name = data.draw(st.sampled_from(sorted({*arguments, "backend", "mask", "affinity"})))

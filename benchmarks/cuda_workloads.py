@@ -13,20 +13,10 @@ PRECISIONS = ("bfloat16", "tf32", "float32")  # tf32 is float32 where the framew
 
 
 def as_call(workload: Workload) -> tuple[Callable[..., Any], dict[str, Any]]:
-    (batch, *size), channels = workload.gpu_size, workload.channels
-    arguments = {
-        "x": shaped(batch, channels, *size),
-        "guide": shaped(batch, workload.guide_channels, *[workload.stride * n for n in size]),
-        "stride": workload.stride,
-        "padding": workload.padding,
-        "dilation": workload.dilation,
-    }
-    if workload.operator == "pool":
-        arguments |= {"kernel_size": workload.window, "normalize": True}
-    else:
+    workload, channels = workload._replace(size=workload.gpu_size), workload.channels
+    arguments = workload.options() | {n: shaped(*shape) for n, shape in workload.images().items()}
+    if workload.operator != "pool":
         arguments["weight"] = shaped(channels, channels, *[workload.window] * workload.rank)
-    if workload.operator == "conv_transpose":
-        arguments["output_padding"] = workload.stride - 1
     return getattr(pacx, workload.operator), arguments
 
 

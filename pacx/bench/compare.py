@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from pacx.bench.measure import peak_bytes, time_in_turns
-from pacx.bench.rivals import Contest, Setting, UnavailableError
-from pacx.bench.workloads import MODES, Workload
+from pacx.bench.rivals import Contender, Contest, Setting, UnavailableError
+from pacx.bench.workloads import LAYOUTS, MODES, Workload
 
 
 def compare(
@@ -17,33 +19,40 @@ def compare(
     repeats: int,
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
-    """One entry of the report's `workloads`."""
-    progress(f"{workload.name}: checking pacx")
-    contest = Contest(workload, setting)
-    contest.check_pacx()
-    contenders = {"pacx": contest.pacx}
+    """One entry of the report's `workloads`. Each contender counts with its faster layout."""
+    contenders: dict[tuple[str, str], Contender] = {}
     results: dict[str, dict[str, Any]] = {"pacx": {}}
-    for name in rivals:
-        try:
-            rival = contest.rival(name)
-        except UnavailableError as reason:
-            results[name] = {"unavailable": str(reason)}
-            continue
-        if rival:
-            progress(f"{workload.name}: checked {name}")
-            contenders[name], results[name] = rival, {}
+    torch.compiler.reset()
+    for layout in LAYOUTS:
+        progress(f"{workload.name}, {layout}: checking pacx")
+        contest = Contest(workload, setting, layout)
+        contest.check_pacx()
+        contenders["pacx", layout] = contest.pacx
+        for name in rivals:
+            try:
+                rival = contest.rival(name)
+            except UnavailableError as reason:
+                results.setdefault(name, {"unavailable": str(reason)})
+                continue
+            if rival:
+                progress(f"{workload.name}, {layout}: checked {name}")
+                contenders[name, layout], results[name] = rival, {}
 
     for mode in MODES:
         progress(f"{workload.name}: timing {mode}")
         steps = {
-            name: getattr(contender, mode)
-            for name, contender in contenders.items()
+            key: getattr(contender, mode)
+            for key, contender in contenders.items()
             if mode == "forward" or contender.leaves
         }
-        for name, timing in time_in_turns(steps, repeats, setting.device).items():
-            results[name][mode] = {**timing, "peak_bytes": peak_bytes(steps[name], setting.device)}
+        timings = time_in_turns(steps, repeats, setting.device)
+        for name in dict.fromkeys(name for name, _ in steps):
+            medians = {layout: t["median"] for (n, layout), t in timings.items() if n == name}
+            best = name, min(medians, key=medians.__getitem__)
+            peak = peak_bytes(steps[best], setting.device)
+            results[name][mode] = {**timings[best], "peak_bytes": peak, "by_layout": medians}
 
-    itemsize = contest.x.element_size()
+    itemsize = contest.grad_y.element_size()
     targets = workload.cpu_targets if setting.device == "cpu" else (workload.gpu_target,) * 2
     return {
         "name": workload.name,

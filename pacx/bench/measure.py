@@ -6,16 +6,21 @@ import ctypes
 import gc
 import re
 import statistics
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 import torch
 
 Step = Callable[[], Any]
+Name = TypeVar("Name")
 
 _SAMPLE_SECONDS = 0.02  # a shorter step is repeated within a sample
+_SLOW_SECONDS, _SLOW_SAMPLES = 1.0, 3  # a longer step gets fewer samples
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # of glibc's mallopt
 _FLUSH_BYTES = 256 << 20  # more than any GPU's second-level cache
 
 
@@ -41,22 +46,38 @@ def _sample(step: Step, calls: int, device: str) -> float:
 
 
 def time_in_turns(
-    steps: Mapping[str, Step], repeats: int, device: str = "cpu"
-) -> dict[str, Timing]:
+    steps: Mapping[Name, Step], repeats: int, device: str = "cpu"
+) -> dict[Name, Timing]:
     """Each round times every step once, so that a change in the machine's speed hits them alike."""
-    calls = {}
+    calls, rounds = {}, {}
     for name, step in steps.items():
         step()
-        calls[name] = max(1, int(_SAMPLE_SECONDS / _sample(step, 1, device)))
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(repeats):
+        once = _sample(step, 1, device)
+        calls[name] = max(1, int(_SAMPLE_SECONDS / once))
+        rounds[name] = repeats if once < _SLOW_SECONDS else _SLOW_SAMPLES
+    samples: dict[Name, list[float]] = {name: [] for name in steps}
+    for turn in range(repeats):
         for name, step in steps.items():
-            samples[name].append(_sample(step, calls[name], device))
+            if turn < rounds[name]:
+                samples[name].append(_sample(step, calls[name], device))
     timings = {}
     for name, seconds in samples.items():
         low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
         timings[name] = Timing(median=median, spread=(high - low) / median)
     return timings
+
+
+@contextmanager
+def keeping_memory() -> Iterator[bool]:
+    """Has glibc keep freed memory, so that no step pays for fresh pages. Gives whether it can."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    kept = bool(mallopt and mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1))
+    try:
+        yield kept
+    finally:
+        if mallopt and kept:  # glibc's defaults
+            mallopt(_M_MMAP_MAX, 65536)
+            mallopt(_M_TRIM_THRESHOLD, 128 << 10)
 
 
 def _resident(field: str) -> int:

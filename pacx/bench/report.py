@@ -14,7 +14,7 @@ from typing import Any
 
 from pacx.bench.workloads import MODES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Report = dict[str, Any]
 
@@ -40,8 +40,10 @@ def read(path: Path) -> Report:
         version = report["format_version"]
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"{path} is not a report of pacx bench") from None
+    if version == 1:
+        return report | {"compared": {"layouts": ["contiguous"], "fresh_pages": True}}
     if version != FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {version}, expected {FORMAT_VERSION}")
+        raise ValueError(f"{path} has format version {version}, expected 1 to {FORMAT_VERSION}")
     return report
 
 
@@ -50,6 +52,12 @@ def over_pacx(workload: Report, rival: str, mode: str, field: str = "median") ->
     results = workload["results"]
     theirs, ours = results.get(rival, {}).get(mode, {}).get(field), results["pacx"][mode][field]
     return theirs / ours if theirs and ours else None
+
+
+def over_faster_unfold(workload: Report, mode: str) -> float | None:
+    """None unless both forms ran: eager alone would flatter pacx."""
+    eager, compiled = (over_pacx(workload, rival, mode) for rival in ("unfold", "compiled"))
+    return min(eager, compiled) if eager and compiled else None
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -98,6 +106,7 @@ def _speed_table(report: Report, mode: str) -> str:
                 workload["name"],
                 _against(plain and 1 / plain, work["target"]),
                 _number(work["target"]),
+                _number(over_faster_unfold(workload, mode)),
                 *(
                     _cell(results.get(n), mode, _milliseconds(results.get(n, {}).get(mode)))
                     for n in names
@@ -105,7 +114,8 @@ def _speed_table(report: Report, mode: str) -> str:
                 f"{bounds[bound] / results['pacx'][mode]['median']:.0%} of {bound}",
             ]
         )
-    return _table([f"{mode}, ms", "pacx / plain", "target", *names, "pacx's share of peak"], rows)
+    ratios = "pacx / plain", "target", "best unfold / pacx"
+    return _table([f"{mode}, ms", *ratios, *names, "pacx's share of peak"], rows)
 
 
 def _memory_table(report: Report) -> str:
@@ -129,13 +139,23 @@ def _memory_table(report: Report) -> str:
 def _study_table(report: Report) -> str:
     cases = defaultdict(list)
     for row in report["studies"]:
-        limit = f"{'at least' if row['at_least'] else 'at most'} {row['limit']}"
+        bound = "at least" if row["at_least"] else "at most"
+        limit = "" if row["limit"] is None else f"{bound} {row['limit']}"
         found = _against(row["value"], row["limit"], row["at_least"])
         cases[row["question"], limit].append(f"{row['case']} {found}")
     rows = [[*key, "; ".join(found)] for key, found in cases.items()]
     return "\n".join(
         "| " + " | ".join(row) + " |" for row in (["study", "target", "measured"], ["-"] * 3, *rows)
     )
+
+
+def _what_was_compared(report: Report) -> str:
+    compared = report["compared"]
+    layouts = "Each side ran on contiguous tensors only"
+    if len(compared["layouts"]) > 1:
+        layouts = "Each side counts with the faster of its layouts, contiguous and channels-last"
+    pages = "paid for fresh pages" if compared["fresh_pages"] else "paid for no fresh pages"
+    return f"Format {report['format_version']}. {layouts}, and {pages}."
 
 
 def render(report: Report) -> str:
@@ -145,7 +165,7 @@ def render(report: Report) -> str:
         f"{machine.get('gpu') or machine['cpu']}, {settings['backend']}, {settings['dtype']}, "
         f"threads: {settings['threads']}. Measured peaks: {peaks['flops_per_second'] / 1e9:.0f} "
         f"GFLOP/s and {peaks['bytes_per_second'] / 1e9:.1f} GB/s.\nTimes are medians of "
-        f"{settings['repeats']}, ± half the interquartile range.",
+        f"{settings['repeats']}, ± half the interquartile range.\n" + _what_was_compared(report),
         *(_speed_table(report, mode) for mode in MODES),
         _memory_table(report),
     ]

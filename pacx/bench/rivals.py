@@ -11,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pacx import api
 from pacx.adapters import torch as layers
 from pacx.bench.unfold import unfolded_pac
 from pacx.bench.workloads import Workload
+from pacx.spec.geometry import Shape
 
 # Errors are root-mean-square, relative. A GPU may compute float32 in TF32.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -46,61 +48,71 @@ class Contender(NamedTuple):
 
 
 class Contest:
-    def __init__(
-        self, workload: Workload, setting: Setting, *, channels_last: bool = False
-    ) -> None:
-        self.workload, self.setting = workload, setting
-        dtype, (batch, *space) = getattr(torch, setting.dtype), workload.size
+    """One workload in one layout."""
+
+    def __init__(self, workload: Workload, setting: Setting, layout: str = "contiguous") -> None:
+        self.workload, self.setting, self.layout = workload, setting, layout
+        dtype = getattr(torch, setting.dtype)
         self.factory: dict[str, Any] = {"device": setting.device, "dtype": dtype}
         self.tolerance = max(_TOLERANCES[dtype], _TF32_TOLERANCE * (setting.device != "cpu"))
         torch.manual_seed(0)
+        self.images = {name: self._noise(name, shape) for name, shape in workload.images().items()}
+        self.grad_y = self._noise("y", workload.result_shape).detach()
+        self.parameters: list[Tensor] = []
+        self.apply = self._pacx()
+        self.leaves = [*self.images.values(), *self.parameters]
+        self.pacx = Contender(partial(self.apply, **self.images), self.leaves, self.grad_y)
 
-        def noise(*shape: int, scale: float = 1.0, dtype: torch.dtype = dtype) -> Tensor:
-            values = (scale * torch.randn(batch, *shape, device=setting.device)).to(dtype)
-            return values.contiguous(memory_format=torch.channels_last) if channels_last else values
+    def _noise(self, name: str, shape: Shape) -> Tensor:
+        dtype, values = self.factory["dtype"], torch.randn(shape, device=self.setting.device)
+        if name == "guide":
+            values /= sqrt(self.workload.guide_channels / self.workload.heads)
+        values = values.to(
+            dtype if name in ("x", "y") else torch.promote_types(dtype, values.dtype)
+        )
+        if self.layout == "channels_last":  # K's taps count as channels
+            channels = tuple(range(1, len(shape) - self.workload.rank))
+            last = tuple(range(-len(channels), 0))
+            values = values.movedim(channels, last).clone(memory_format=torch.contiguous_format)
+            values = values.movedim(last, channels)
+        return values.requires_grad_()
 
-        guides, guide_dtype = workload.guide_channels, torch.promote_types(dtype, torch.float32)
-        self.x = noise(workload.channels, *space).requires_grad_()
-        self.guide = noise(guides, *workload.output, scale=1 / sqrt(guides), dtype=guide_dtype)
-        self.guide.requires_grad_()
-        self.grad_y = noise(workload.channels, *workload.output)
-        self.geometry: dict[str, Any] = {"padding": workload.padding, "dilation": workload.dilation}
-        if workload.operator == "conv_transpose":
-            self.geometry |= {"stride": workload.stride, "output_padding": workload.stride - 1}
-        self.layer = self._pac_layer()
-        self.leaves = [self.x, self.guide, *self.layer.parameters()]
-        self.pacx = Contender(partial(self.layer, self.x, self.guide), self.leaves, self.grad_y)
-
-    def _pac_layer(self) -> nn.Module:
-        w, options = self.workload, {**self.geometry, "backend": self.setting.backend}
-        kind: Callable[..., nn.Module]
+    def _pacx(self) -> Callable[..., Tensor]:
+        """A layer, if there is one for the workload."""
+        w, options = self.workload, self.workload.options() | {"backend": self.setting.backend}
+        if w.has_cells:
+            return partial(api.pool, **options)
         if w.operator == "pool":
             kind = getattr(layers, f"PacPool{w.rank}d")
-            layer: nn.Module = kind(w.window, normalize_kernel=True, **options)
-            return layer
-        kind = layers.PacConv2d if w.operator == "conv" else layers.PacConvTranspose2d
-        return kind(w.channels, w.channels, w.window, **options, **self.factory)
+            layer = kind(normalize_kernel=options.pop("normalize"), **options)
+        else:
+            kind = layers.PacConv2d if w.operator == "conv" else layers.PacConvTranspose2d
+            layer = kind(w.channels, w.channels, w.window, **options, **self.factory)
+        self.parameters = list(layer.parameters())
+        return lambda x, guide: layer(x, guide)
 
     def check_pacx(self, whole_bytes: int = 4 << 30) -> None:
         """Against unfolding in float64: whole if that takes `whole_bytes`, else on a corner.
 
-        The corner's result must equal the whole call's there, and so must the input's gradient.
+        The corner's result must equal the whole call's there, and so must the images' gradients.
         """
         w, found = self.workload, self.pacx.train()
-        side = max(w.size[1:]) if self._unfolded_bytes(8) < whole_bytes else 4 * w.padding + 24
+        side = 2 * w.window + 1 if w.has_cells else 4 * w.padding + 24
+        whole = side >= max(w.size[1:]) or self._unfolded_bytes(8) < whole_bytes
 
-        def corner(array: Tensor, size: int) -> Tensor:
-            return array[(slice(1), slice(None), *[slice(size)] * w.rank)]
+        def corner(image: Tensor, cells: int) -> Tensor:
+            pixels = cells * image.shape[-1] // w.size[-1]
+            return image if whole else image[(slice(1), ..., *[slice(pixels)] * w.rank)]
 
-        whole = side >= max(w.size[1:])
-        sizes = (side, side * w.stride, side * w.stride)
-        images = [self.x, self.guide, self.grad_y]
-        x, guide, grad_y = images if whole else map(corner, images, sizes)
-        leaves = [t.detach().double().requires_grad_() for t in (x, guide, *self.leaves[2:])]
-        expected = Contender(partial(unfolded_pac, w, *leaves), leaves, grad_y.double()).train()
-        if not whole:
-            inner = side - 2 * w.padding
-            found, expected = ([corner(t, inner) for t in ts[:3]] for ts in (found, expected))
+        tensors = [*(corner(image, side) for image in self.images.values()), *self.parameters]
+        leaves = [tensor.detach().double().requires_grad_() for tensor in tensors]
+        grad_y = corner(self.grad_y, side).double()
+        expected = Contender(partial(unfolded_pac, w, *leaves), leaves, grad_y).train()
+        if not whole:  # leave out what the cut edge reaches, and the sums over all pixels
+            found = [corner(t, side - 2 * w.padding - 1) for t in found[: 1 + len(self.images)]]
+            expected = [
+                t[tuple(map(slice, f.shape))] for t, f in zip(expected, found, strict=False)
+            ]
         self.assert_close("pacx", found, expected)
 
     def assert_close(self, name: str, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
@@ -125,28 +137,40 @@ class Contest:
         return contender
 
     def _plain(self) -> Contender:
-        """Checked against the PAC layer with a flat guide, for which K is constant."""
+        """For pooling, depthwise at the output's size. Checked against pacx with a constant `K`."""
         w, pools = self.workload, self.workload.operator == "pool"
-        kind = nn.ConvTranspose2d if w.stride > 1 else getattr(nn, f"Conv{w.rank}d")
-        options: dict[str, Any] = {"groups": w.channels, "bias": False} if pools else {}
-        plain = kind(w.channels, w.channels, w.window, **self.geometry, **options, **self.factory)
+        if pools:
+            options = {"padding": w.padding, "groups": w.channels, "bias": False}
+            kind = getattr(nn, f"Conv{w.rank}d")
+        else:
+            options, kind = w.options(), nn.Conv2d if w.ratio == 1 else nn.ConvTranspose2d
+        plain = kind(w.channels, w.channels, w.window, **options, **self.factory)
+        if self.layout == "channels_last":
+            plain.to(memory_format=torch.channels_last if w.rank == 2 else torch.channels_last_3d)
+        x = self._noise("x", w.result_shape) if w.has_cells else self.images["x"]
         with torch.no_grad():
+            flat = x.new_zeros(x.shape[0], 1, *w.output)
             if pools:
                 plain.weight.fill_(1 / w.taps)
+                expected = api.pool(x, flat, w.window, padding="same", normalize=True)
             else:
-                weight, bias = self.leaves[2:]
-                plain.weight.copy_(weight.flip(2, 3) if w.stride > 1 else weight)
-                assert plain.bias is not None
+                weight, bias = self.parameters
+                plain.weight.copy_(weight.flip(2, 3) if w.ratio > 1 else weight)
                 plain.bias.copy_(bias)
+                expected = self.apply(x, flat)
             inside = (..., *[slice(w.padding, -w.padding) if pools else slice(None)] * w.rank)
-            expected = self.layer(self.x, torch.zeros_like(self.guide))
-            self.assert_close("plain", [plain(self.x)[inside]], [expected[inside]])
-        return Contender(partial(plain, self.x), [self.x, *plain.parameters()], self.grad_y)
+            self.assert_close("plain", [plain(x)[inside]], [expected[inside]])
+        return Contender(partial(plain, x), [x, *plain.parameters()], self.grad_y)
 
     def _unfolded_bytes(self, itemsize: int) -> int:
         w = self.workload
-        cells = w.size[0] * prod(w.output) * w.taps
-        return int(_UNFOLDED_COPIES * cells * (w.channels + w.guide_channels) * itemsize)
+        outputs = w.size[0] * prod(w.output)
+        if w.has_cells:
+            values = outputs * (w.channels + w.guide_channels + w.heads * w.taps)
+            values += prod(w.size) * w.taps * (w.channels + w.guide_channels)
+        else:
+            values = outputs * w.taps * (w.channels + w.guide_channels)
+        return _UNFOLDED_COPIES * values * itemsize
 
     def _require_room(self) -> None:
         if self.setting.device == "cpu":
@@ -156,7 +180,7 @@ class Contest:
         else:
             torch.cuda.empty_cache()
             free = torch.cuda.mem_get_info()[0]
-        if self._unfolded_bytes(self.guide.element_size()) > free:
+        if self._unfolded_bytes(max(4, self.grad_y.element_size())) > free:
             raise UnavailableError("does not fit")
 
     def _unfolding(self, name: str, function: Callable[..., Tensor]) -> Contender:
@@ -172,7 +196,6 @@ class Contest:
         return self._unfolding("unfold", unfolded_pac)
 
     def _compiled(self) -> Contender:
-        torch.compiler.reset()
         compiled = torch.compile(unfolded_pac, fullgraph=True, dynamic=False)
         return self._unfolding("compiled unfold", compiled)
 
@@ -183,7 +206,7 @@ class Contest:
         w, flat = self.workload, (1e6, 1e6)
 
         def blur() -> Any:
-            return joint_bilateral_blur(self.x, self.guide, w.window, 1.0, flat, "reflect", "l2")
+            return joint_bilateral_blur(*self.images.values(), w.window, 1.0, flat, "reflect", "l2")
 
         contender = Contender(blur, self.leaves, self.grad_y)
         inside = (..., *[slice(w.padding, -w.padding)] * 2)
@@ -197,7 +220,7 @@ class Contest:
         if self.setting[:2] != ("cpu", "float32"):
             raise UnavailableError("CPU float32 only")
         cv2.setNumThreads(torch.get_num_threads())
-        picture = self.guide.detach()[0].permute(1, 2, 0).contiguous().numpy()
+        picture = self.images["guide"].detach()[0].permute(1, 2, 0).contiguous().numpy()
         window, radius = self.workload.window, self.workload.padding
         contender = Contender(
             partial(cv2.bilateralFilter, picture, window, 1.0, 1e6), (), self.grad_y

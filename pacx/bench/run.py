@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import date
 
 import torch
 
 from pacx import kernels
 from pacx.bench.compare import compare
-from pacx.bench.measure import machine_peaks
+from pacx.bench.measure import keeping_memory, machine_peaks
 from pacx.bench.report import FORMAT_VERSION, Report, describe_machine
 from pacx.bench.rivals import Setting
 from pacx.bench.studies import run_studies
-from pacx.bench.workloads import WORKLOADS
+from pacx.bench.workloads import LAYOUTS, WORKLOADS
 from pacx.kernels.contract import CPU, Device
 from pacx.settings import chosen_backend
 
@@ -26,7 +26,8 @@ def run(
     threads: int,
     repeats: int,
     progress: Callable[[str], None],
-) -> Report:
+) -> Iterator[Report]:
+    """Gives the report so far after each workload and each study, so that it can be saved."""
     device = CPU if setting.device == "cpu" else Device("cuda")
     backend = chosen_backend(setting.backend) or kernels.DEFAULTS[device.kind]
     kernels.select(backend, device)
@@ -43,13 +44,21 @@ def run(
     torch.set_num_threads(threads)
     progress("measuring the machine's peaks")
     flops, bandwidth = machine_peaks(setting.device, getattr(torch, setting.dtype))
-    return {
-        "format_version": FORMAT_VERSION,
-        "date": date.today().isoformat(),
-        "machine": machine,
-        "settings": setting._asdict()
-        | {"backend": backend, "threads": threads, "repeats": repeats},
-        "peaks": {"flops_per_second": flops, "bytes_per_second": bandwidth},
-        "workloads": [compare(w, setting, rivals, repeats, progress) for w in workloads],
-        "studies": run_studies(studies, workloads, setting, repeats, progress),
-    }
+    with keeping_memory() as kept:
+        report: Report = {
+            "format_version": FORMAT_VERSION,
+            "date": date.today().isoformat(),
+            "machine": machine,
+            "settings": setting._asdict()
+            | {"backend": backend, "threads": threads, "repeats": repeats},
+            "compared": {"layouts": list(LAYOUTS), "fresh_pages": device == CPU and not kept},
+            "peaks": {"flops_per_second": flops, "bytes_per_second": bandwidth},
+            "workloads": [],
+            "studies": [],
+        }
+        for workload in workloads:
+            report["workloads"].append(compare(workload, setting, rivals, repeats, progress))
+            yield report
+        for rows in run_studies(studies, workloads, setting, repeats, progress):
+            report["studies"] += rows
+            yield report

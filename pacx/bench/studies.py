@@ -22,12 +22,12 @@ class Row(NamedTuple):
     question: str
     case: str
     value: float | None
-    limit: float
+    limit: float | None
     at_least: bool = False
 
 
-def _checked(workload: Workload, setting: Setting, **options: bool) -> Contest:
-    contest = Contest(workload, setting, **options)
+def _checked(workload: Workload, setting: Setting, layout: str = "contiguous") -> Contest:
+    contest = Contest(workload, setting, layout)
     contest.check_pacx(whole_bytes=0)
     return contest
 
@@ -49,17 +49,17 @@ def _on_threads(count: int, step: Step) -> Any:
 def two_threads(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
     """The plain convolution runs in the same rounds, to show whether the cores were free."""
     contest = _checked(workload, setting)
-    contenders = {"Speed": contest.pacx, "Plain's speed, for scale,": contest.rival("plain")}
+    contenders = {"pacx": contest.pacx, "plain": contest.rival("plain")}
     for mode in MODES:
         steps = {
-            f"{name} {count}": partial(_on_threads, count, getattr(contender, mode))
+            (name, count): partial(_on_threads, count, getattr(contender, mode))
             for name, contender in contenders.items()
             for count in (1, 2)
         }
-        timings = time_in_turns(steps, repeats)
-        for name in contenders:
-            gain = timings[f"{name} 1"]["median"] / timings[f"{name} 2"]["median"]
-            yield Row(f"{name} on two threads", f"{workload.name} {mode}", gain, 1.6, True)
+        timings, case = time_in_turns(steps, repeats), f"{workload.name} {mode}"
+        ours, plain = (timings[n, 1]["median"] / timings[n, 2]["median"] for n in contenders)
+        yield Row("Speed on two threads", case, ours, None, True)
+        yield Row("Gain from a second thread, over plain's", case, ours / plain, 1, True)
 
 
 def between_layers(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
@@ -91,20 +91,25 @@ def between_layers(workload: Workload, setting: Setting, repeats: int) -> Iterat
 def awkward_sizes(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
     space = workload.size[1:]
     shrink = 4 if workload.rank == 2 else 2
+    small = [max(n // shrink, workload.window) for n in space]
     variants = {
-        "one pixel less": (workload._replace(size=(1, *[n - 1 for n in space])), False),
-        "one channel more": (workload._replace(channels=workload.channels + 1), False),
-        "batch of 16": (workload._replace(size=(16, *[n // shrink for n in space])), False),
+        "one pixel less": workload._replace(size=(1, *[n - 1 for n in space])),
+        "one channel more": workload._replace(channels=workload.channels + workload.heads),
+        "batch of 16": workload._replace(size=(16, *small)),
     }
-    if workload.rank == 2:
-        variants["channels-last"] = (workload, True)
     usual = _checked(workload, setting).pacx
-    for name, (variant, channels_last) in variants.items():
-        other = _checked(variant, setting, channels_last=channels_last).pacx
+    for name, variant in variants.items():
+        other = _checked(variant, setting).pacx
         for mode in MODES:
             ratio = _ratio(getattr(other, mode), getattr(usual, mode), repeats)
             per_product = ratio * workload.products / variant.products
             yield Row(f"Time per product, {name}", f"{workload.name} {mode}", per_product, 1.3)
+    other = _checked(workload, setting, "channels_last").pacx
+    for mode in MODES:
+        ratio = _ratio(getattr(other, mode), getattr(usual, mode), repeats)
+        yield Row(
+            "Time in the slower layout", f"{workload.name} {mode}", max(ratio, 1 / ratio), 1.3
+        )
 
 
 def ten_times_the_pixels(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
@@ -123,19 +128,27 @@ def ten_times_the_pixels(workload: Workload, setting: Setting, repeats: int) -> 
 
 def underflow(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
     """Raw colours with `sigma=1`. Noise of a few levels puts the most affinities near 1e-40."""
+    if workload.has_cells:
+        return
     usual, raw = _checked(workload, setting), Contest(workload, setting)
     with torch.no_grad():
-        raw.guide.mul_(10).add_(128).round_().clamp_(0, 255)
+        raw.images["guide"].mul_(10).add_(128).round_().clamp_(0, 255)
     raw.check_pacx(whole_bytes=0)
     for mode in MODES:
         ratio = _ratio(getattr(raw.pacx, mode), getattr(usual.pacx, mode), repeats)
         yield Row("Time with a guide that underflows", f"{workload.name} {mode}", ratio, 1.1)
 
 
-def forward_memory(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
+def memory(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
+    if workload.has_cells:
+        pacx = _checked(workload, setting).pacx
+        peak, results = peak_bytes(pacx.train), sum(t.nbytes for t in pacx.train())
+        beyond = None if peak is None else max(0, peak - 1.25 * results) / 1e6
+        yield Row("MB that training needs beyond 1.25 times its results", workload.name, beyond, 64)
     large = {
         "bilateral": workload._replace(window=15, size=(1, 1080, 1920)),
         "upsample": workload._replace(size=(1, 540, 960)),
+        "attend": workload._replace(size=(1, 64, 64)),
     }.get(workload.name)
     if large:
         contest = _checked(large, setting)
@@ -180,7 +193,7 @@ STUDIES: dict[str, Callable[[Workload, Setting, int], Iterator[Row]]] = {
     "awkward": awkward_sizes,
     "scaling": ten_times_the_pixels,
     "underflow": underflow,
-    "memory": forward_memory,
+    "memory": memory,
     "first-call": first_call,
 }
 
@@ -191,12 +204,10 @@ def run_studies(
     setting: Setting,
     repeats: int,
     progress: Callable[[str], None],
-) -> list[dict[str, Any]]:
+) -> Iterator[list[dict[str, Any]]]:
     """The report's `studies`. `tiny` measures only the cost of a call, so it is left out."""
-    rows = []
     for name in names:
         for workload in workloads:
             if workload.name != "tiny":
                 progress(f"{workload.name}: {name}")
-                rows += [row._asdict() for row in STUDIES[name](workload, setting, repeats)]
-    return rows
+                yield [row._asdict() for row in STUDIES[name](workload, setting, repeats)]

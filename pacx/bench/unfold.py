@@ -22,10 +22,15 @@ def _unfold(image: Tensor, workload: Workload) -> Tensor:
     return columns.reshape(*image.shape[:2], workload.taps, -1)
 
 
-def unfolded_pac(workload: Workload, x: Tensor, guide: Tensor, *parameters: Tensor) -> Tensor:
+def unfolded_pac(workload: Workload, *tensors: Tensor) -> Tensor:
+    """The tensors are the workload's images, and then any weight and bias."""
+    return (_by_cells if workload.has_cells else _by_pixels)(workload, *tensors)
+
+
+def _by_pixels(workload: Workload, x: Tensor, guide: Tensor, *parameters: Tensor) -> Tensor:
     if workload.operator == "conv_transpose":
         spread = x.new_zeros(*x.shape[:2], *guide.shape[2:])
-        spread[:, :, :: workload.stride, :: workload.stride] = x
+        spread[:, :, :: workload.ratio, :: workload.ratio] = x
         x = spread
     difference = _unfold(guide, workload) - guide.flatten(2)[:, :, None]
     kernel = torch.exp(-0.5 * (difference * difference).sum(1, keepdim=True))
@@ -39,3 +44,33 @@ def unfolded_pac(workload: Workload, x: Tensor, guide: Tensor, *parameters: Tens
     layout = "oct" if workload.operator == "conv" else "cot"
     y = torch.einsum(f"nctq,{layout}->noq", products, weight.flatten(2)) + bias[:, None]
     return y.reshape(x.shape)
+
+
+def _by_cells(workload: Workload, x: Tensor, *sources: Tensor) -> Tensor:
+    """`y` and `x` are a cell's row and column, and `a` and `b` an output's place in it."""
+    (batch, _, height, width), ratio = x.shape, workload.ratio
+    cells = (height, ratio, width, ratio)
+    if workload.source == "attention":
+        keys, values = (_shifted_windows(image, workload) for image in (sources[0], x))
+        queries = sources[1].reshape(batch, workload.heads, -1, *cells)
+        scores = torch.einsum("nhgyaxb,nhgyxt->nhyxabt", queries, keys)
+        y = torch.einsum("nhyxabt,nhcyxt->nhcyaxb", scores.softmax(-1).to(x.dtype), values)
+    else:
+        kernel = sources[0].reshape(batch, workload.taps, *cells)
+        windows = _unfold(x, workload).unflatten(3, (height, width))  # type: ignore[no-untyped-call]
+        if workload.source == "kernel":
+            y = torch.einsum("ntyaxb,nctyx->ncyaxb", kernel.to(x.dtype), windows)
+        else:  # too few channels for a matrix product
+            y = (kernel.softmax(1).to(x.dtype)[:, None] * windows[..., None, :, None]).sum(2)
+    return y.reshape(batch, -1, height * ratio, width * ratio)
+
+
+def _shifted_windows(image: Tensor, workload: Workload) -> Tensor:
+    """`(N, heads, channels, rows, columns, taps)`, each window moved to lie inside."""
+    for axis in (2, 3):
+        size = image.shape[axis]
+        first = torch.arange(size, device=image.device) - workload.padding
+        image = image.unfold(axis, workload.window, 1)
+        image = image.index_select(axis, first.clamp(0, size - workload.window))
+    windows: Tensor = image.flatten(4).unflatten(1, (workload.heads, -1))  # type: ignore[no-untyped-call]
+    return windows

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from pacx.affinity import DotProduct
 from pacx.spec.geometry import Shape
 
 MODES = ("forward", "train")
+LAYOUTS = ("contiguous", "channels_last")
 RIVALS = ("plain", "unfold", "compiled", "opencv", "kornia")
 STUDY_NAMES = (
     "threads",
@@ -22,7 +24,7 @@ STUDY_NAMES = (
 
 class Workload(NamedTuple):
     name: str
-    operator: Literal["conv", "conv_transpose", "pool"]  # pooling is normalised
+    operator: Literal["conv", "conv_transpose", "pool"]
     channels: int
     window: int
     guide_channels: int
@@ -31,10 +33,14 @@ class Workload(NamedTuple):
     cpu_targets: tuple[float, float]  # time over the plain convolution's: forward, train
     gpu_target: float | None = None
     dilation: int = 1
+    ratio: int = 1  # of the output's size to the input's
+    # What K is made from. All but the first pool by cells; pooling is normalised unless K is given.
+    source: Literal["gaussian", "attention", "logits", "kernel"] = "gaussian"
+    heads: int = 1
 
     @property
-    def stride(self) -> int:
-        return 2 if self.operator == "conv_transpose" else 1
+    def has_cells(self) -> bool:
+        return self.source != "gaussian"
 
     @property
     def padding(self) -> int:
@@ -50,45 +56,85 @@ class Workload(NamedTuple):
 
     @property
     def output(self) -> Shape:
-        return tuple(self.stride * size for size in self.size[1:])
+        return tuple(self.ratio * size for size in self.size[1:])
+
+    @property
+    def result_shape(self) -> Shape:
+        return (self.size[0], self.channels, *self.output)
+
+    def images(self) -> dict[str, Shape]:
+        """The shapes of the call's pictures."""
+        (batch, *space), guides = self.size, self.guide_channels
+        x, at_output = (batch, self.channels, *space), (batch, guides, *self.output)
+        if self.source == "gaussian":
+            return {"x": x, "guide": at_output}
+        if self.source == "attention":
+            return {"x": x, "guide": (batch, guides, *space), "center": at_output}
+        return {"x": x, self.source: (batch, 1, *[self.window] * self.rank, *self.output)}
+
+    def options(self) -> dict[str, Any]:
+        """The other arguments of the array function that `operator` names, but for the weight."""
+        if not self.has_cells:
+            options: dict[str, Any] = {"padding": self.padding, "dilation": self.dilation}
+            if self.operator == "pool":
+                return options | {"kernel_size": self.window, "normalize": True}
+            extra = {"stride": self.ratio, "output_padding": self.ratio - 1}
+            return options | extra if self.operator == "conv_transpose" else options
+        options = {"kernel_size": self.window, "size": self.output}
+        if self.source == "attention":
+            affinity = DotProduct(heads=self.heads)
+            return options | {"affinity": affinity, "border": "shift", "normalize": True}
+        normalised = {"border": "zeros", "normalize": True} if self.source == "logits" else {}
+        return options | normalised | {"guide": None}
+
+    @property
+    def pairs(self) -> int:
+        """Of an output and a tap that is present."""
+        return self.size[0] * prod(self.output if self.has_cells else self.size[1:]) * self.taps
 
     @property
     def products(self) -> int:
         """The multiply-adds of the plain convolution."""
-        mixed = 1 if self.operator == "pool" else self.channels
-        return prod(self.size) * self.taps * self.channels * mixed
+        return self.pairs * self.channels * (1 if self.operator == "pool" else self.channels)
 
     def flops(self, train: bool) -> int:
         """The least arithmetic, with an exponential as one operation. Training does it 3 times."""
-        per_tap = 3 * self.guide_channels + 1 + self.channels * (self.operator != "pool")
-        forward = 2 * self.products + prod(self.size) * self.taps * per_tap
-        return forward * (3 if train else 1)
+        per_tap = (2 if self.has_cells else 3) * self.guide_channels
+        per_tap += self.heads * (self.source != "kernel") + self.channels * (
+            self.operator != "pool"
+        )
+        return (2 * self.products + self.pairs * per_tap) * (3 if train else 1)
 
     def bytes_moved(self, train: bool, itemsize: int) -> int:
         """The least traffic: each array read or written once in each direction."""
-        x = prod(self.size) * self.channels * itemsize
-        outputs = self.size[0] * prod(self.output)
-        guide, y = (
-            outputs * self.guide_channels * max(4, itemsize),
-            outputs * self.channels * itemsize,
+        inputs = sum(
+            prod(shape) * (itemsize if name == "x" else max(4, itemsize))
+            for name, shape in self.images().items()
         )
-        return 3 * (x + guide) + 2 * y if train else x + guide + y
+        y = prod(self.result_shape) * itemsize
+        return 3 * inputs + 2 * y if train else inputs + y
 
 
+# fmt: off
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("refine", "conv", 32, 5, 16, (1, 128, 128), (8, 256, 256), (1.25, 1.4), 1.5),
-        Workload("swap", "conv", 256, 3, 128, (1, 56, 56), (16, 128, 128), (1.15, 1.25), 1.5),
-        Workload(
-            "upsample", "conv_transpose", 32, 5, 16, (1, 128, 128), (8, 256, 256), (1.25, 1.5), 1.5
-        ),
-        Workload(
-            "crf", "conv", 21, 5, 3, (1, 256, 256), (4, 512, 512), (0.8, 0.4), 1.5, dilation=16
-        ),
-        Workload("features", "pool", 384, 7, 32, (1, 112, 112), (1, 448, 448), (1.2, 0.5)),
-        Workload("bilateral", "pool", 3, 9, 3, (1, 512, 512), (1, 2160, 3840), (1.3, 1.0)),
-        Workload("volume", "pool", 1, 5, 1, (1, 64, 64, 64), (1, 256, 256, 256), (1.3, 0.6)),
-        Workload("tiny", "conv", 4, 3, 3, (1, 8, 8), (1, 8, 8), (3.0, 2.0), 3.0),
+        Workload("refine", "conv", 32, 5, 16, (1, 128, 128), (8, 256, 256), (1.2, 1.15), 1.0),
+        Workload("swap", "conv", 256, 3, 128, (1, 56, 56), (16, 128, 128), (1.1, 1.1), 1.8),
+        Workload("upsample", "conv_transpose", 32, 5, 16, (1, 128, 128), (8, 256, 256),
+                 (1.3, 1.25), 1.2, ratio=2),
+        Workload("crf", "conv", 21, 5, 3, (1, 256, 256), (4, 512, 512), (1.0, 0.65), 1.0,
+                 dilation=16),
+        Workload("features", "pool", 384, 7, 32, (1, 112, 112), (1, 448, 448), (1.3, 0.4)),
+        Workload("bilateral", "pool", 3, 9, 3, (1, 512, 512), (1, 2160, 3840), (1.5, 0.8)),
+        Workload("volume", "pool", 1, 5, 1, (1, 64, 64, 64), (1, 256, 256, 256), (1.0, 1.1)),
+        Workload("tiny", "conv", 4, 3, 3, (1, 8, 8), (1, 8, 8), (2.5, 2.0), 3.0),
+        Workload("carafe", "pool", 256, 5, 0, (1, 64, 64), (8, 128, 128), (0.8, 0.2),
+                 ratio=2, source="kernel"),
+        Workload("attend", "pool", 384, 9, 256, (1, 16, 16), (1, 32, 32), (1.3, 0.25),
+                 ratio=14, source="attention", heads=4),
+        Workload("convex", "pool", 2, 3, 0, (1, 55, 128), (8, 55, 128), (3.0, 2.0),
+                 ratio=8, source="logits"),
     )
 }
+# fmt: on

@@ -12,7 +12,7 @@ from pacx.bench import report
 from pacx.bench.workloads import RIVALS, STUDY_NAMES, WORKLOADS
 from pacx.spec.checks import limits
 from pacx.spec.checks.values import check_integer
-from pacx.spec.problem import FLOAT_DTYPES
+from pacx.spec.operands import FLOAT_DTYPES
 
 HELP = "Time pacx beside a plain convolution and other ways of computing PAC."
 
@@ -45,7 +45,6 @@ def run(args: argparse.Namespace) -> int:
     found = report.read(args.show) if args.show else _measure(args)
     print(report.render(found))
     if not args.show:
-        args.json.write_text(json.dumps(found, indent=1) + "\n")
         print(f"\nWrote {args.json}", file=sys.stderr)
     chart.draw(found, args.chart)
     print(f"Wrote {args.chart}", file=sys.stderr)
@@ -61,7 +60,7 @@ def _measure(args: argparse.Namespace) -> report.Report:
     def progress(message: str) -> None:
         print(f"[{time.monotonic() - began:4.0f} s] {message}", file=sys.stderr, flush=True)
 
-    return run_benchmark(
+    stages = run_benchmark(
         args.workloads,
         args.rivals,
         STUDY_NAMES if "all" in args.studies else args.studies,
@@ -70,3 +69,6 @@ def _measure(args: argparse.Namespace) -> report.Report:
         check_integer("--repeats", args.repeats, 2, 10_000),
         progress,
     )
+    for found in stages:  # a run that is cut short keeps what it has measured
+        args.json.write_text(json.dumps(found, indent=1) + "\n")
+    return found

@@ -4,8 +4,8 @@ import sys
 import pytest
 import torch
 
-from pacx.bench import rivals, studies
-from pacx.bench.workloads import STUDY_NAMES, WORKLOADS
+from pacx.bench import report, rivals, studies
+from pacx.bench.workloads import LAYOUTS, STUDY_NAMES, WORKLOADS
 from pacx.cli import main
 from tests.recorded import DATA
 from tests.watching import watch
@@ -22,7 +22,8 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def small(name):
     workload = WORKLOADS[name]
     size = (1, *[12] * workload.rank)
-    return workload._replace(size=size, channels=min(workload.channels, 5))
+    few = {name: min(getattr(workload, name), 8) for name in ("channels", "guide_channels")}
+    return workload._replace(size=size, ratio=min(workload.ratio, 3), **few)
 
 
 def test_a_run_prints_tables_and_writes_json_and_a_chart(tmp_path, capsys):
@@ -30,10 +31,15 @@ def test_a_run_prints_tables_and_writes_json_and_a_chart(tmp_path, capsys):
         main(["bench", "--workloads", "tiny", "--rivals", "plain", "unfold", "--repeats", "2"]) == 0
     )
     printed = capsys.readouterr().out
-    report = json.loads((tmp_path / "pacx-bench.json").read_text())
-    assert report["format_version"] == 1
-    assert report["machine"]["packages"]["torch"] == torch.__version__
-    assert report["workloads"][0]["results"].keys() == {"pacx", "plain", "unfold"}
+    stored = json.loads((tmp_path / "pacx-bench.json").read_text())
+    assert stored["format_version"] == 2
+    assert stored["machine"]["packages"]["torch"] == torch.__version__
+    assert stored["workloads"][0]["results"].keys() == {"pacx", "plain", "unfold"}
+    for result in stored["workloads"][0]["results"].values():
+        by_layout = result["train"]["by_layout"]
+        assert tuple(by_layout) == LAYOUTS
+        assert result["train"]["median"] == min(by_layout.values())
+    assert "the faster of its layouts" in printed
     assert (tmp_path / "pacx-bench.png").read_bytes().startswith(b"\x89PNG")
     assert main(["bench", "--show", "pacx-bench.json"]) == 0
     assert capsys.readouterr().out == printed
@@ -42,7 +48,13 @@ def test_a_run_prints_tables_and_writes_json_and_a_chart(tmp_path, capsys):
 def test_a_stored_report_of_format_1_opens(capsys):
     assert main(["bench", "--show", str(DATA / "bench-format-1.json")]) == 0
     printed = capsys.readouterr().out
-    for text in ("| bilateral", "kornia", "1.17", "Speed on two threads"):
+    for text in (
+        "| bilateral",
+        "kornia",
+        "1.17",
+        "Speed on two threads",
+        "contiguous tensors only",
+    ):
         assert text in printed
 
 
@@ -53,9 +65,23 @@ def test_another_file_is_refused(tmp_path, capsys, text):
     assert "other.json" in capsys.readouterr().err
 
 
+def test_a_run_that_fails_keeps_what_it_had_measured(tmp_path, monkeypatch):
+    monkeypatch.setitem(WORKLOADS, "attend", small("attend")._replace(size=(1, 2, 2)))
+    arguments = ["--workloads", "tiny", "attend", "--rivals", "plain", "--repeats", "2"]
+    assert main(["bench", *arguments]) == 1
+    assert [w["name"] for w in report.read(tmp_path / "pacx-bench.json")["workloads"]] == ["tiny"]
+
+
+@pytest.mark.parametrize("name", ["attend", "convex", "upsample"])
+def test_a_corner_is_checked_where_the_whole_is_too_large(name):
+    workload = small(name)._replace(size=(2, 35, 36), ratio=2, guide_channels=4)
+    rivals.Contest(workload, rivals.Setting()).check_pacx(whole_bytes=0)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_the_rivals_compute_what_they_are_said_to(name):
-    contest = rivals.Contest(small(name), rivals.Setting())
+def test_the_rivals_compute_what_they_are_said_to(name, layout):
+    contest = rivals.Contest(small(name), rivals.Setting(), layout)
     contest.check_pacx()
     for rival in ("plain", "unfold"):
         assert contest.rival(rival).forward().shape == contest.grad_y.shape
@@ -93,4 +119,5 @@ def test_a_rival_that_is_missing_or_too_large_is_shown_as_such(monkeypatch):
 def test_the_quick_studies_give_rows():
     assert tuple(studies.STUDIES) == STUDY_NAMES
     rows = studies.run_studies(STUDY_NAMES[:5], [small("refine")], rivals.Setting(), 2, print)
+    rows = [row for study in rows for row in study]
     assert len({row["question"] for row in rows}) == 10

@@ -12,7 +12,7 @@ from pacx.kernels.cupy_raw.plan import general
 from pacx.kernels.cupy_raw.plan.arguments import Layout
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.schedule import Schedule, Target
-from pacx.kernels.cupy_raw.plan.tuned import pool_many_channels
+from pacx.kernels.cupy_raw.plan.tuned import pool_few_channels, pool_many_channels
 from pacx.kernels.cupy_raw.plan.variant import Variant
 from pacx.spec.problem import Problem
 
@@ -21,6 +21,7 @@ GENERAL = "general"
 VARIANTS: list[Variant] = [
     # One line for each.
     pool_many_channels.VARIANT,
+    pool_few_channels.VARIANT,
 ]
 
 

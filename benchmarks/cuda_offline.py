@@ -11,8 +11,7 @@ import numpy as np
 from benchmarks.machine_code.compiler import Compiled, compile_text
 from pacx import api
 from pacx.kernels.contract import Buffer
-from pacx.kernels.cupy_raw import layouts_of, with_gradients
-from pacx.kernels.cupy_raw.plan.arguments import contiguous_strides
+from pacx.kernels.cupy_raw.plan.arguments import contiguous_strides, named
 from pacx.kernels.cupy_raw.plan.choice import schedule
 from pacx.kernels.cupy_raw.plan.schedule import Kernel, Schedule, Target
 from pacx.kernels.cupy_raw.run import source
@@ -64,11 +63,11 @@ def plan_call(
     forward = {**inputs, "y": buffer("y", problem.result_shape)}
     if call.options.return_mask and problem.has_divisor:
         forward["output_mask"] = buffer("output_mask", problem.output_mask_shape)
-    gradients = {name: array for name, array in inputs.items() if name != "mask"}
-    backward = dict(with_gradients({**inputs, "grad_y": forward["y"]}, gradients))
+    gradients = {f"grad_{name}": array for name, array in inputs.items() if name != "mask"}
+    backward = {**inputs, "grad_y": forward["y"], **gradients}
     return (
-        Planned(problem, forward, schedule(problem, layouts_of(forward), target, tuned=tuned)),
-        Planned(problem, backward, schedule(problem, layouts_of(backward), target, tuned=tuned)),
+        Planned(problem, forward, schedule(problem, named(forward), target, tuned=tuned)),
+        Planned(problem, backward, schedule(problem, named(backward), target, tuned=tuned)),
     )
 
 

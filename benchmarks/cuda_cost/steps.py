@@ -12,7 +12,7 @@ from benchmarks.cuda_offline import Planned
 from benchmarks.cuda_workloads import plan_workload
 from benchmarks.machine_code.interpreter import ARCHITECTURE, MachineError, Start
 from pacx.bench.workloads import Workload
-from pacx.kernels.cupy_raw import layouts_of
+from pacx.kernels.cupy_raw.plan.arguments import named
 from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES
 
 # A floor does not see latency, instruction fetch, L2 or idle multiprocessors. Within these limits
@@ -119,7 +119,7 @@ class Case(NamedTuple):
 
 
 def count_step(planned: Planned) -> Step:
-    launches, layouts = [], layouts_of(planned.buffers)
+    launches, layouts = [], named(planned.buffers)
     for launch, start, regions in without_memory(planned.plan, layouts):
         try:
             counts = count_launch(start, regions)

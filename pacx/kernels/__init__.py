@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 BACKENDS = {
     "reference": Entry("pacx.kernels.reference", "cpu", lambda: ""),
     "numba_cpu": Entry("pacx.kernels.numba_cpu", "cpu", availability.numba_cpu),
-    "cupy_raw": Entry("pacx.kernels.cupy_raw", "cuda", availability.cupy_raw),
+    "cupy_raw": Entry("pacx.kernels.cupy_raw.backend", "cuda", availability.cupy_raw),
     "numba_cuda": Entry("pacx.kernels.numba_cuda", "cuda", availability.numba_cuda),
 }
 DEFAULTS: dict[DeviceKind, str] = {"cpu": "numba_cpu", "cuda": "cupy_raw"}

@@ -7,11 +7,11 @@ import numpy as np
 import pacx
 from pacx.kernels.cupy_raw.run import source
 
-# Those of the general path.
+# Those of the general path, but for cells, logits and borders: see test_cells.py.
 KERNELS = {
-    *("adapt", "adapt_grad_centres", "adapt_grad_neighbours", "output_mask"),
+    *("adapt", "adapt_grad_centers", "adapt_grad_neighbours", "output_mask"),
     *("conv", "conv_grad_input", "conv_grad_weight", "grad_bias", "pack_weight"),
-    *("pool", "pool_grad_kernel", "narrow_grad_centres", "narrow_grad_inputs"),
+    *("pool", "pool_grad_kernel", "narrow_grad_centers", "narrow_grad_inputs"),
     *("put_numbers", "sum_rows"),
 }
 

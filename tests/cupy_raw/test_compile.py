@@ -79,6 +79,27 @@ def test_every_kernel_compiles(architecture):
             check(launch, architecture)
 
 
+@pytest.mark.parametrize(
+    "architecture",
+    [75, *[pytest.param(a, marks=pytest.mark.exhaustive) for a in ARCHITECTURES[1:]]],
+)
+def test_the_kernels_for_cells_logits_and_borders_compile(architecture):
+    precision = EVERY_PRECISION[ARCHITECTURES.index(architecture) % 5]
+    common = {"x": shaped(2, 4, 9), "guide": shaped(2, 4, 9), "logits": shaped(1, 1, 3, 1)}
+    common |= {"kernel_size": 3, "border": "reflect", "normalize": True}
+    common["affinity"] = pacx.DotProduct(shaped(2), shaped(1), heads=2)
+    launches = [
+        launch
+        for options in ({"size": 20}, {"padding": 1})
+        for planned in plan_call(pacx.pool, common | options, precision, architecture, tuned=False)
+        for launch in planned.plan.launches
+    ]
+    by_name = {launch.kernel.name: launch for launch in launches}
+    assert by_name.keys() >= {"pad", "fold", "grad_logits", "adapt_cells_grad_neighbours"}
+    for launch in by_name.values():
+        check(launch, architecture)
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize(
     ("precision", "oldest", "instruction"),

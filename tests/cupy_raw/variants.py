@@ -46,6 +46,8 @@ def check(
     capability=90,
     edit=None,
     wrt=None,
+    tuned=True,
+    band_elements=None,
     **host,
 ):
     """Runs the sample forward and backward, and compares every result with the reference's.
@@ -57,6 +59,7 @@ def check(
         offset: Every array starts so many elements after a multiple of 256 bytes.
         edit: Is given the sample's arguments to change in place, as by planting a NaN.
         wrt: The gradients wanted; all by default, and `()` runs only forward.
+        band_elements: The most that a band of K may hold.
         host: Fields of `HostBackend`: `sanitizer`, `backwards`, `fault`.
     """
     function, arguments = getattr(pacx, sample.function), sample.arguments()
@@ -88,11 +91,14 @@ def check(
         expected.append({f"grad_{name}": gradients[name] for name in wanted})
 
     target, checked = Target(capability, precision == "tf32"), Checked([], {})
+    if band_elements:
+        target = target._replace(band_elements=(band_elements, band_elements))
     for truths, given in zip(expected, (inputs, [*inputs, grad_y]), strict=False):
         results = [place(name, truth.shape) for name, truth in truths.items()]
         arrays = [*given, *results]
         misaligned = [array.layout.name for array in arrays if array.start % 16]
-        schedule = choice.schedule(problem, [array.layout for array in arrays], target, misaligned)
+        layouts = [array.layout for array in arrays]
+        schedule = choice.schedule(problem, layouts, target, misaligned, tuned)
         RIGS[rig](schedule, arrays, target, **host)
         checked.schedules.append(schedule)
         for array, (name, truth) in zip(results, truths.items(), strict=True):
@@ -129,7 +135,7 @@ def _error(found, expected):
     finite = np.isfinite(expected)
     if not np.array_equal(np.isfinite(found), finite):
         return np.inf
-    largest = np.abs(expected[finite]).max(initial=0) or 1
+    largest = np.abs(expected[finite]).max(initial=1e-3)  # a sum may cancel to nothing
     return np.abs(found[finite] - expected[finite]).max(initial=0) / largest
 
 

@@ -6,5 +6,4 @@ This package is a backend, which tests/targets.py registers as `cupy_raw_host`.
 from tests.cupy_raw.host.runner import HostBackend
 
 _BACKEND = HostBackend()
-READS_HALF, READS_STRIDES = _BACKEND.READS_HALF, _BACKEND.READS_STRIDES
-forward, backward = _BACKEND.forward, _BACKEND.backward
+READS_HALF, AFFINITIES, plan = _BACKEND.READS_HALF, _BACKEND.AFFINITIES, _BACKEND.plan

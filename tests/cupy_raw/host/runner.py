@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import itertools
 import sys
 import threading
@@ -10,7 +11,8 @@ import threading
 import numpy as np
 
 from pacx import kernels
-from pacx.kernels import cupy_raw
+from pacx.kernels.cupy_raw import backend
+from pacx.kernels.cupy_raw.plan.arguments import named
 from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES, Target
 from pacx.kernels.cupy_raw.run.binding import Binding
 from pacx.kernels.cupy_raw.run.plan import Plan
@@ -26,36 +28,30 @@ class LaunchError(Exception):
 
 @dataclasses.dataclass
 class HostBackend:
-    READS_HALF = cupy_raw.READS_HALF
-    READS_STRIDES = cupy_raw.READS_STRIDES
+    READS_HALF = backend.READS_HALF
+    AFFINITIES = backend.AFFINITIES
 
     target: Target = dataclasses.field(default_factory=lambda: Target(90))
     sanitizer: str = ""
     backwards: bool = False  # the order of blocks, warps and threads
     fault: tuple[str, str] | None = None  # an edit to the kernels' text
-    plans: dict = dataclasses.field(default_factory=dict)
     kernels_run: set = dataclasses.field(default_factory=set)
 
-    def forward(self, problem, inputs, outputs, context):
-        self.run(problem, inputs, outputs, context)
+    def plan(self, problem, layouts, target):
+        names = list(layouts)
+        first_result = names.index("y") if "y" in names else names.index("grad_y") + 1
+        results = {name: layouts[name] for name in names[first_result:]}
+        load = functools.partial(self.load, results=results)
+        return Plan(problem, named(layouts), self.target, load)
 
-    def backward(self, problem, inputs, gradients, context):
-        self.run(problem, inputs, cupy_raw.with_gradients({}, gradients), context)
-
-    def run(self, problem, inputs, outputs, context):
-        buffers = {**inputs, **outputs}
-        for buffer in outputs.values():
-            _poison(buffer.address, np.prod(buffer.shape) * ITEM_BYTES[buffer.dtype])
-        layouts = cupy_raw.layouts_of(buffers)
-        plan = self.plans.setdefault(
-            (problem, layouts), Plan(problem, layouts, self.target, self.load)
-        )
-        plan.run([buffer.address for buffer in buffers.values()], context)
-
-    def load(self, schedule, names):
+    def load(self, schedule, names, results=()):
         """Each scratch array is an allocation of its own, so that an overrun shows."""
 
         def run(addresses, context):
+            for name, address in zip(names, addresses, strict=True):
+                if name in results:
+                    shape, _, dtype = results[name]
+                    _poison(address, np.prod(shape) * ITEM_BYTES[dtype])
             binding = Binding(schedule, names)
             scratch = [np.full(size, 0xFF, np.uint8) for size in schedule.scratch.values()]
             binding.fill([*addresses, *[array.ctypes.data for array in scratch]])

@@ -1,41 +1,139 @@
-"""The `Guide` argument of `cuda/include/affinity.cuh`, and the constants that go with it."""
+"""All that plans know of each affinity, and the `Guide` argument of `affinity.cuh`."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from pacx.kernels.cupy_raw.plan.arguments import ABSENT, View
+from pacx.kernels.cupy_raw.plan.arguments import ABSENT, Layout, View, partials
 from pacx.kernels.cupy_raw.plan.bands import Band
+from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.schedule import Argument, Constants
 
-PARAMETERS = ("sigma", "spatial_sigma", "alpha", "exponent")
-FLAGS = ("GAUSSIAN", "SPATIAL", "ASYMMETRIC", "NORMALIZE", "KEEP_ABSENT")
+
+class Kind(NamedTuple):
+    """The names of an affinity's parameters, by the part of `affinity.cuh` that takes them."""
+
+    number: int  # its place in ASK
+    term: str = ""
+    term_is_per_head: bool = False  # else per guide channel
+    weight: tuple[str, str] = ("", "")  # per head; an exponential has none
+
+
+AFFINITIES = {
+    "gaussian": Kind(0, term="sigma"),
+    "inverse_power": Kind(1, weight=("alpha", "exponent")),
+    "dot_product": Kind(2, term="scale", term_is_per_head=True),
+}
+FLAGS = ("AFFINITY", "ASYMMETRIC", "NORMALIZE", "LOGITS", "SPATIAL", "KEEP_ABSENT")
 
 
 def by_value(number: float) -> Argument:
     return (0, 0, float(number))
 
 
+def in_memory(builder: Builder, name: str) -> Layout | None:
+    """A parameter as an array, however it came."""
+    for numbers in builder.problem.options.numbers:
+        if numbers.name == name:
+            return builder.put_numbers(name, numbers.values)
+    return builder.arrays.get(name)
+
+
+def parameter(builder: Builder, name: str) -> Argument:
+    """A `Parameter` of `common.cuh`. One that the call lacks is one."""
+    for numbers in builder.problem.options.numbers:
+        if numbers.name == name and len(numbers.values) == 1:
+            return by_value(numbers.values[0])
+    array = in_memory(builder, name)
+    if array is None:
+        return by_value(1)
+    if array.size == 1:
+        return (array.address(), 0, 0.0)
+    # Kernels index spatial_sigma by lifted axis, and never read the added ones.
+    return (array.address(builder.rank - 3 if name == "spatial_sigma" else 0), 1, 0.0)
+
+
 class Guide(NamedTuple):
     neighbours: View  # by input position
-    centres: View  # by output position
+    centers: View  # by output position
     mask: View
-    parameters: Argument  # each of PARAMETERS in turn
+    logits: View
+    parameters: Argument
     channels: int  # of one head
     constants: Constants  # FLAGS
 
     def cropped(self, band: Band) -> Guide:
         return self._replace(
             neighbours=self.neighbours.cropped(band.inputs),
-            centres=self.centres.cropped(band.outputs),
+            centers=self.centers.cropped(band.outputs),
             mask=self.mask.cropped(band.inputs),
+            logits=self.logits.cropped(band.outputs),
         )
 
     def argument(self) -> Argument:
-        images = (*self.neighbours.image(), *self.centres.image(), *self.mask.image())
-        return (*images, *self.parameters, self.channels)
+        images = (*self.neighbours.image(), *self.centers.image(), *self.mask.image())
+        return (*images, *self.logits.stack(), *self.parameters, self.channels)
 
 
 def mask_alone(mask: View) -> Guide:
     """For pooling that is given its K."""
-    return Guide(ABSENT, ABSENT, mask, by_value(1) * len(PARAMETERS), 0, dict.fromkeys(FLAGS, 0))
+    return Guide(ABSENT, ABSENT, mask, ABSENT, by_value(1) * 4, 0, dict.fromkeys(FLAGS, 0))
+
+
+class Affinity:
+    """That of one call. Logits alone are a Gaussian of no channels."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder, problem = builder, builder.problem
+        self.kind = kind = AFFINITIES[problem.options.affinity or "gaussian"]
+        self.is_exponential = not any(kind.weight)
+        self.numbers = {numbers.name: numbers for numbers in problem.options.numbers}
+        # With no divisor, adapting_kernel returns absent taps too, fractional ones included.
+        self.keeps_absent = problem.options.operator == "kernel" and not problem.has_divisor
+        term_columns = problem.heads if kind.term_is_per_head else problem.guide_channels
+        self._slots = (
+            (kind.term, term_columns),
+            *[(name, problem.heads) for name in kind.weight],
+            ("spatial_sigma", 3 * problem.heads),
+        )
+
+    def guide(self, neighbours: View, centers: View) -> Guide:
+        builder, problem = self.builder, self.builder.problem
+        flags = (
+            self.kind.number,
+            problem.options.flag("asymmetric"),
+            problem.options.normalize,
+            problem.has_logits,
+            "spatial_sigma" in builder.arrays or "spatial_sigma" in self.numbers,
+            self.keeps_absent,
+        )
+        return Guide(
+            neighbours,
+            centers,
+            builder.view("mask"),
+            builder.view("logits"),
+            tuple([field for name, _ in self._slots for field in parameter(builder, name)]),
+            problem.guide_channels // problem.heads,
+            dict(zip(FLAGS, flags, strict=True)),
+        )
+
+    def tables(self, rows: int) -> dict[str, Layout]:
+        """For the shares of each wanted parameter's gradient."""
+        return {
+            name: self.builder.scratch(f"{name} partials", (rows, columns))
+            for name, columns in self._slots
+            if name in self.builder.wanted
+        }
+
+    def gradients(self, tables: dict[str, Layout]) -> Argument:
+        """The tables as a `ParameterGradients`."""
+        return tuple([field for name, _ in self._slots for field in partials(tables.get(name))])
+
+    def total(self, tables: dict[str, Layout]) -> None:
+        builder = self.builder
+        for name, table in tables.items():
+            result = builder.arrays[f"grad_{name}"]
+            if name == "spatial_sigma" and result.size > 1:
+                builder.total(table, result, pitch=3, first=3 - builder.rank)
+            else:
+                builder.total(table, result)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
+from pacx.kernels import contract
+from pacx.kernels.contract import contiguous_strides as contiguous_strides
 from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES, Address, Argument, Triple, ceil_div
 from pacx.spec.geometry import Shape
 
 NULL: Argument = (0,)
 
 
-def contiguous_strides(shape: Shape) -> Shape:
-    return tuple([prod(shape[axis + 1 :]) for axis in range(len(shape))])
+def dense_strides(shape: Shape, channels_last: bool) -> Shape:
+    return contract.Layout.dense(shape, "", channels_last).strides
 
 
 def lift(values: Shape, fill: int) -> Triple:
@@ -20,7 +23,7 @@ def lift(values: Shape, fill: int) -> Triple:
 
 
 class Layout(NamedTuple):
-    """A buffer without its address."""
+    """The contract's layout, with the name that a schedule has for its array."""
 
     name: str
     shape: Shape
@@ -36,6 +39,10 @@ class Layout(NamedTuple):
         """How many elements lie between its first and its last in memory, both included."""
         return 1 + sum((n - 1) * abs(s) for n, s in zip(self.shape, self.strides, strict=True))
 
+    @property
+    def is_channels_last(self) -> bool:
+        return self.shape[1] > 1 and self.strides[1] == 1 and prod(self.shape[2:]) > 1
+
     def address(self, element: int = 0) -> Address:
         return Address(self.name, element * ITEM_BYTES[self.dtype])
 
@@ -45,6 +52,10 @@ class Layout(NamedTuple):
         taps, space = lift(strides[2:-rank], 0), lift(strides[-rank:], 0)
         size = lift(self.shape[-rank:], 1)
         return View(self, 0, strides[0], strides[1], taps, space, (0, 0, 0), size)
+
+
+def named(layouts: Mapping[str, contract.Layout | contract.Buffer]) -> list[Layout]:
+    return [Layout(name, each.shape, each.strides, each.dtype) for name, each in layouts.items()]
 
 
 class Box(NamedTuple):
@@ -112,5 +123,5 @@ def pointer(array: Layout | None, element: int = 0) -> Argument:
     return (array.address(element),) if array else NULL
 
 
-def partials(table: Layout | None) -> Argument:
-    return (*pointer(table), table.shape[1] if table else 0)
+def partials(table: Layout | None, first_column: int = 0) -> Argument:
+    return (*pointer(table, first_column), table.shape[1] if table else 0)

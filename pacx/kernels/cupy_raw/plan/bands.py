@@ -73,6 +73,7 @@ class Map(NamedTuple):
             "WINDOW": self.window,
             "STRIDE": tuple([axis.stride for axis in self.axes]),
             "DILATION": tuple([axis.dilation for axis in self.axes]),
+            "RANK": self.rank,
             "UP": self.up,
             "STEP": tuple(map(tap_step, self.axes)),
             "HOP": tuple(map(tap_hop, self.axes)),
@@ -108,31 +109,32 @@ def whole(mapping: Map) -> Band:
     return Band(mapping, Box(0, (0, 0, 0), mapping.own), Box(0, (0, 0, 0), sources))
 
 
+def boxes(batch: int, size: Triple, most: int) -> list[tuple[int, Box]]:
+    """Equal boxes with their numbers of items, the first of them the largest, cut along the
+    slowest axes that will do."""
+    sizes, cuts = (batch, *size), []
+    for axis, length in enumerate(sizes):
+        step = ceil_div(length, ceil_div(length, max(most // prod(sizes[axis + 1 :]), 1)))
+        cuts.append([(start, min(step, length - start)) for start in range(0, length, step)])
+    return [
+        (items, Box(item, *zip(*spans, strict=True))) for (item, items), *spans in product(*cuts)
+    ]
+
+
 def bands(mapping: Map, most_outputs: int) -> list[Band]:
-    """Equal boxes, the first of them the largest, cut along the slowest axes that will do."""
-    sizes = (mapping.batch, *mapping.own)
-    if prod(sizes) <= most_outputs:
+    if mapping.batch * prod(mapping.own) <= most_outputs:
         return [whole(mapping)]
-    cuts = []
-    for axis, size in enumerate(sizes):
-        pieces = ceil_div(size, max(most_outputs // prod(sizes[axis + 1 :]), 1))
-        step = ceil_div(size, pieces)
-        cuts.append([(start, min(step, size - start)) for start in range(0, size, step)])
-    return [_band(mapping, items, spans) for items, *spans in product(*cuts)]
+    return [_band(mapping, *part) for part in boxes(mapping.batch, mapping.own, most_outputs)]
 
 
-def _band(mapping: Map, items: tuple[int, int], spans: list[tuple[int, int]]) -> Band:
+def _band(mapping: Map, items: int, outputs: Box) -> Band:
     axes, firsts = [], []
-    for a, (start, length) in zip(mapping.axes, spans, strict=True):
+    for a, start, length in zip(mapping.axes, outputs.start, outputs.size, strict=True):
         pad = a.pad - start * a.stride
         last = ((length - 1) * a.stride + (a.window - 1) * a.dilation - pad) // a.up
         first = min(max(ceil_div(-pad, a.up), 0), a.input - 1)
         count = max(min(last + 1, a.input) - first, 1)
         axes.append(a._replace(input=count, output=length, pad=pad + first * a.up))
         firsts.append(first)
-    starts, lengths = zip(*spans, strict=True)
-    return Band(
-        mapping._replace(axes=tuple(axes), batch=items[1]),
-        Box(items[0], starts, lengths),
-        Box(items[0], tuple(firsts), tuple([axis.input for axis in axes])),
-    )
+    inputs = Box(outputs.item, tuple(firsts), tuple([axis.input for axis in axes]))
+    return Band(mapping._replace(axes=tuple(axes), batch=items), outputs, inputs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from math import prod
 
 from pacx.kernels.cupy_raw.plan.arguments import (
@@ -50,6 +50,7 @@ class Builder:
         self.stored = self.arrays["y" if self.is_forward else "grad_y"].dtype
         self.real = "float64" if self.stored == "float64" else "float32"
         self._misaligned = frozenset(misaligned)
+        self._largest = max(max(array.size, array.span) for array in self.arrays.values())
         self._scratch: dict[str, int] = {}
         self._summed: set[str] = set()
         self._launches: list[Launch] = []
@@ -57,7 +58,21 @@ class Builder:
     @property
     def is_plain(self) -> bool:
         """Whether the call has no `size`, `center`, `logits`, `border` or dot product."""
-        return self.arrays.keys().isdisjoint(("center", "logits"))
+        problem, geometry = self.problem, self.problem.geometry
+        return (
+            not (geometry.cells or problem.has_center or problem.has_logits)
+            and geometry.border == "absent"
+            and problem.options.affinity != "dot_product"
+        )
+
+    def substitute(self, problem: Problem, scratch: Mapping[str, Layout]) -> None:
+        """From here on it plans this problem, with scratch arrays for some of the call's."""
+        self.problem, self.arrays = problem, {**self.arrays, **scratch}
+        self._misaligned = self._misaligned.difference(scratch)
+
+    def needs_index(self, largest: int) -> None:
+        """Says that kernels reach this number with an `Index`, whatever the arrays' sizes."""
+        self._largest = max(self._largest, largest)
 
     def aligned(self, *names: str) -> bool:
         """Whether each of these arrays that the call has starts at a multiple of 16 bytes."""
@@ -101,7 +116,7 @@ class Builder:
         self._launches.append(Launch(kernel, blocks, shared_bytes, tuple(structs)))
 
     def finish(self, variant: str) -> Schedule:
-        sizes = [max(array.size, array.span) for array in self.arrays.values()]
+        sizes = [self._largest]
         sizes += [launch.kernel.threads * prod(launch.grid) for launch in self._launches]
         sizes += [size // 2 for size in self._scratch.values()]  # the smallest element
         index = ("Index", "int32" if max(sizes) <= MAX_32_BIT_SIZE else "int64")

@@ -8,20 +8,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from pacx.kernels.cupy_raw.plan import general
+from pacx.kernels.cupy_raw.plan import borders, general
 from pacx.kernels.cupy_raw.plan.arguments import Layout
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.schedule import Schedule, Target
-from pacx.kernels.cupy_raw.plan.tuned import pool_few_channels, pool_many_channels
+from pacx.kernels.cupy_raw.plan.tuned import pool_cells, pool_few_channels, pool_many_channels
 from pacx.kernels.cupy_raw.plan.variant import Variant
 from pacx.spec.problem import Problem
 
-GENERAL = "general"
+GENERAL = Variant("general", lambda builder: True, general.plan, ())
 # The first that serves a call takes it.
 VARIANTS: list[Variant] = [
     # One line for each.
     pool_many_channels.VARIANT,
     pool_few_channels.VARIANT,
+    pool_cells.VARIANT,
 ]
 
 
@@ -35,10 +36,8 @@ def schedule(
     """Of forward if `layouts` has `y`, else of backward."""
     builder = Builder(problem, layouts, target, misaligned)
     if not problem.batch:
-        return builder.finish(GENERAL)
-    for variant in VARIANTS if tuned else ():
-        if variant.serves(builder):
-            variant.plan(builder)
-            return builder.finish(variant.name)
-    general.plan(builder)
-    return builder.finish(GENERAL)
+        return builder.finish(GENERAL.name)
+    with borders.written_out(builder):
+        variant = next((v for v in VARIANTS if tuned and v.serves(builder)), GENERAL)
+        variant.plan(builder)
+    return builder.finish(variant.name)

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 from math import prod
 
-from pacx.kernels.cupy_raw.plan import narrow
-from pacx.kernels.cupy_raw.plan.adapt import GuideStage
+from pacx.kernels.cupy_raw.plan import cells, narrow
+from pacx.kernels.cupy_raw.plan.adapt import GuideStage, output_mask
 from pacx.kernels.cupy_raw.plan.arguments import ABSENT, View
 from pacx.kernels.cupy_raw.plan.bands import Band, Map, bands, whole
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.conv import Dense
+from pacx.kernels.cupy_raw.plan.gradients import Gradient
 from pacx.kernels.cupy_raw.plan.pool import Pooling
-from pacx.spec.problem import PARAMETERS
 
 
 def plan(builder: Builder) -> None:
-    (_forward if builder.is_forward else _backward)(builder)
+    if cells.applies(builder):
+        cells.plan(builder)
+    elif builder.is_forward:
+        _forward(builder)
+    else:
+        _backward(builder)
 
 
 def _forward(builder: Builder) -> None:
     problem, y = builder.problem, builder.view("y")
-    if problem.options.affinity is None:
+    if problem.is_kernel_given:
         band = whole(Map.of(problem.geometry, problem.batch))
         _apply_stage(builder).forward(band, builder.view("kernel"), y)
         return
@@ -41,7 +46,7 @@ def _forward(builder: Builder) -> None:
                 stage.forward(band, kernel, divisors)
                 apply.forward(band, kernel, y)
     if divisors.array:
-        stage.output_mask(divisors)
+        output_mask(builder, divisors)
 
 
 def _backward(builder: Builder) -> None:
@@ -56,11 +61,13 @@ def _backward(builder: Builder) -> None:
         narrow.backward(builder, GuideStage(builder), grad_guide.view)
         grad_guide.finish()
         return
-    if problem.options.affinity is not None:
-        _backward_from_guide(builder, through_guide=not wanted.isdisjoint(("guide", *PARAMETERS)))
+    if not problem.is_kernel_given:
+        _backward_from_guide(builder, through_guide=not wanted <= {"x", "weight", "bias"})
         return
 
-    grad_kernel = Gradient(builder, "kernel", from_zero=True)  # absent taps have no writer
+    # A convolution's absent taps have no writer, and nor have pooling's fractional ones.
+    has_gaps = problem.options.operator == "conv" or problem.options.transposed
+    grad_kernel = Gradient(builder, "kernel", from_zero=has_gaps)
     _apply_stage(builder).backward(
         whole(Map.of(problem.geometry, problem.batch)),
         builder.view("kernel"),
@@ -79,8 +86,9 @@ def _backward_from_guide(builder: Builder, through_guide: bool) -> None:
     parts = _bands(builder, stage.map) if apply else [whole(stage.map)]
     add = len(parts) > 1  # bands share inputs along their edges
     grad_x, grad_guide = Gradient(builder, "x", add), Gradient(builder, "guide", from_zero=True)
-    grad_centres = stage.begin_backward(grad_guide.view)
-    divisors = stage.divisors() if through_guide and not stage.gaussian else ABSENT
+    grad_center = Gradient(builder, "center", from_zero=True)
+    grad_centers = stage.begin_backward(grad_guide.view, grad_center.view)
+    divisors = stage.divisors() if through_guide and not stage.affinity.is_exponential else ABSENT
     grad_weight = builder.arrays.get("grad_weight")
     for band in parts:
         kernel = _stack(builder, "kernel", band)
@@ -91,10 +99,10 @@ def _backward_from_guide(builder: Builder, through_guide: bool) -> None:
         if through_guide:
             # K's last reader replaces it by the slope, each thread its own taps.
             grad = grad_kernel if apply else grad_y
-            stage.backward(band, kernel, divisors, grad, kernel, grad_centres, grad_guide.view)
-    stage.finish_backward(grad_centres, grad_guide.view)
-    grad_x.finish()
-    grad_guide.finish()
+            stage.backward(band, kernel, divisors, grad, kernel, grad_centers, grad_guide.view)
+    stage.finish_backward(grad_centers, grad_guide.view)
+    for gradient in (grad_x, grad_guide, grad_center):
+        gradient.finish()
 
 
 def _apply_stage(builder: Builder) -> Dense | Pooling:
@@ -117,27 +125,3 @@ def _bands(builder: Builder, mapping: Map) -> list[Band]:
 def _stack(builder: Builder, name: str, band: Band) -> View:
     shape = (band.map.batch, builder.problem.heads, *band.map.stored_window, *band.map.own)
     return builder.scratch(name, shape).view(3)
-
-
-class Gradient:
-    """Where kernels put a picture's gradient. That is scratch memory if the batch shares the
-    picture, or if sums would otherwise be rounded to a half type more than once."""
-
-    def __init__(self, builder: Builder, name: str, from_zero: bool) -> None:
-        self.builder, self.view = builder, ABSENT
-        self.result = self.array = result = builder.arrays.get(f"grad_{name}")
-        if result is None:
-            return
-        array, batch = result, builder.problem.batch
-        if result.shape[0] < batch or (from_zero and result.dtype != builder.real):
-            # Each item is laid out like the result, so that summing items is summing rows.
-            array = builder.scratch(result.name, (batch, *result.shape[1:]))
-            item = result.strides[0] if result.shape[0] > 1 else result.size
-            self.array = array = array._replace(strides=(item, *result.strides[1:]))
-        if from_zero:
-            builder.zero(array)
-        self.view = array.view(builder.rank)
-
-    def finish(self) -> None:
-        if self.array and self.result and self.array is not self.result:
-            self.builder.total(self.array, self.result)

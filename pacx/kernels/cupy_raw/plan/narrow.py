@@ -7,7 +7,7 @@ from pacx.kernels.cupy_raw.plan.adapt import GuideStage
 from pacx.kernels.cupy_raw.plan.arguments import View
 from pacx.kernels.cupy_raw.plan.bands import Map, whole
 from pacx.kernels.cupy_raw.plan.builder import Builder
-from pacx.spec.problem import PARAMETERS
+from pacx.spec.operands import is_parameter
 
 MAX_CHANNELS = 4  # of x and of the guide, in one head
 SUMMARIES = 3
@@ -17,10 +17,12 @@ def applies(builder: Builder) -> bool:
     """It asks what could be wanted, not what is, so that a gradient's bits are always the same."""
     problem = builder.problem
     return (
-        problem.options.operator == "pool"
+        builder.is_plain
+        and problem.options.operator == "pool"
         and problem.options.affinity == "gaussian"
         and max(problem.in_channels, problem.guide_channels) <= MAX_CHANNELS * problem.heads
-        and builder.arrays.keys().isdisjoint(("weight", *PARAMETERS))
+        and "weight" not in builder.arrays
+        and not any(map(is_parameter, builder.arrays))
         and all(numbers.name != "smoothing" for numbers in problem.options.numbers)
     )
 
@@ -46,6 +48,6 @@ def backward(builder: Builder, stage: GuideStage, grad_guide: View) -> None:
             Stored=builder.stored,
         )
 
-    launch("narrow_grad_centres", stage.map, problem.masked, stage.centres(grad_guide))
+    launch("narrow_grad_centers", stage.map, problem.masked, stage.centers(grad_guide))
     results = (builder.view("grad_x"), stage.neighbours(grad_guide))
     launch("narrow_grad_inputs", stage.map.adjoint(), SUMMARIES, *results)

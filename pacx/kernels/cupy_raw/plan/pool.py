@@ -98,6 +98,7 @@ class Pooling(NamedTuple):
         add: bool = False,
     ) -> None:
         tiling = self._tiling(mapping, max(self.channels, guide.channels))
+        is_guided = bool(guide.neighbours.array or guide.logits.array)
         arguments = (
             tiling.cover.extent,
             self.heads,
@@ -113,8 +114,8 @@ class Pooling(NamedTuple):
         constants = {
             **tiling.constants,
             **guide.constants,
-            "GUIDED": guide.channels > 0,
-            "UNIFORM": not guide.channels and not kernel.array,
+            "GUIDED": is_guided,
+            "UNIFORM": not is_guided and not kernel.array,
             "WEIGHTED": bool(self.weight),
         }
         self.builder.launch(

@@ -57,7 +57,7 @@ def choose(mapping: Map, channels: int, dtype: str, masked: bool) -> Tiling:
     plane_bytes = (patch.cells + (1 if patch.chunk == taps else 2) * patch.rows * THREADS) * item
     mask_bytes = masked * patch.cells * item
     most = min(max((SHARED_BYTES - mask_bytes) // plane_bytes, 1), MAX_PLANES)
-    planes = ceil_div(channels, ceil_div(channels, most))
+    planes = ceil_div(channels, ceil_div(channels, most)) if channels else 1
     return patch.tiling(planes, planes * plane_bytes + mask_bytes, masked)
 
 

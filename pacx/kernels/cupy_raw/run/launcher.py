@@ -19,6 +19,7 @@ from pacx.kernels.cupy_raw.plan.schedule import (
 )
 from pacx.kernels.cupy_raw.run import source
 from pacx.kernels.cupy_raw.run.binding import Binding
+from pacx.kernels.driver import entered
 
 LEGACY_STREAM = 1  # the default stream by name: CuPy can be set to read 0 as another one
 SCRATCH_ALIGNMENT = 256  # as if each scratch array had an allocation of its own
@@ -40,12 +41,12 @@ class Launcher:
     """A schedule on one device."""
 
     def __init__(self, ordinal: int, schedule: Schedule, names: Sequence[str]) -> None:
-        self._device, self._turn = _cupy().cuda.Device(ordinal), threading.Lock()
+        self._ordinal, self._turn = ordinal, threading.Lock()
         self._binding = Binding(schedule, names)
         sizes = [ceil_div(size, SCRATCH_ALIGNMENT) for size in schedule.scratch.values()]
         *self._offsets, end = accumulate([n * SCRATCH_ALIGNMENT for n in sizes], initial=0)
         self._scratch_shape = (end // 4,)
-        with _cupy().cuda.Device(ordinal):
+        with entered(ordinal):
             self._steps = [
                 (_function(launch), launch.grid, (launch.kernel.threads,), arguments, shared)
                 for launch, arguments in zip(
@@ -60,7 +61,7 @@ class Launcher:
             scratch = context.allocate(self._scratch_shape, "float32")
             addresses = [*addresses, *[scratch.address + offset for offset in self._offsets]]
         stream = _stream(context.stream or LEGACY_STREAM)
-        with self._turn, self._device:
+        with self._turn, entered(self._ordinal):
             self._binding.fill(addresses)
             for function, grid, block, arguments, shared_bytes in self._steps:
                 function(grid, block, arguments, shared_mem=shared_bytes, stream=stream)

@@ -1,6 +1,6 @@
 // The adapting kernel K[n,h,t,q], normalised in the same launch: see affinity.cuh.
 // The thread that owns output q writes its taps and its divisor.
-#include "../include/affinity.cuh"
+#include "../include/adapt.cuh"
 
 KERNEL adapt(Extent extent, Field heads, Guide guide, Stack<Real> kernel, Image<Real> divisors) {
   const Tile tile(extent, heads);

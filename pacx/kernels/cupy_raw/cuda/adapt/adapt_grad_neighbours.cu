@@ -1,9 +1,9 @@
 // The guide stage backward, as far as it belongs to an input. An ADJOINT kernel:
 //
-//     grad_neighbours[n,g,i] += sum over the (t,q) that read i of slope[n,h,t,q] * 2 e / sigma^2
+//     grad_neighbours[n,g,i] += sum over the (t,q) that read i of slope[n,h,t,q] * d term / df
 //
 // The thread that owns input i gathers and writes it.
-#include "../include/affinity.cuh"
+#include "../include/adapt.cuh"
 
 KERNEL adapt_grad_neighbours(Extent extent, Field heads, Guide guide, Stack<const Real> slope,
                              Image<Real> grad_neighbours) {
@@ -19,27 +19,22 @@ KERNEL adapt_grad_neighbours(Extent extent, Field heads, Guide guide, Stack<cons
 
   Real s[MAX_SLOTS];
   EACH_CHUNK(chunk) {
-    bool used[MAX_ROWS] = {};  // an input that no tap reads may be NaN, and must not spread
-    tile.for_each_tap(chunk, [&](const Tap& tap) {
-      s[tap.slot] = tap.read(slope, n, tile.head);
-      used[tap.row] |= tap.present;
-    });
+    tile.for_each_tap(chunk, [&](const Tap& tap) { s[tap.slot] = tap.read(slope, n, tile.head); });
     ROLLED for (Index done = 0; done < Index(guide.channels); done += PLANES) {
       const Index first = tile.head * Index(guide.channels) + done;
       const int count = at_most(PLANES, guide.channels - done);
       tile.stage_own(guide.neighbours, first, count);
-      tile.stage(chunk, guide.centres, first, count);
+      tile.stage(chunk, guide.centers, first, count);
       ROLLED for (int p = 0; p < count; ++p) {
         Real neighbour[MAX_ROWS], pull[MAX_ROWS] = {};
         EACH_ROW(row) neighbour[row] = tile.own(p, row);
-        const Real* centres = tile.view(tile.plane(p));
+        const Real* centers = tile.view(tile.plane(p));
         tile.for_each_tap(chunk, [&](const Tap& tap) {
-          const Real e = difference(neighbour[tap.row], centres[tap.cell]);
-          pull[tap.row] += s[tap.slot] * if_weighted(s[tap.slot], e);
+          pull[tap.row] += ASK(pulls(s[tap.slot], neighbour[tap.row], centers[tap.cell])).neighbour;
         });
-        const Real scale = guide.inverse_sigma(first + p);
-        EACH_ROW(row) if (counts[row] && used[row])
-          grad_neighbours(n, first + p, tile.position(row)) += 2 * pull[row] * scale * scale;
+        const Real scale = ASK(scales(guide.factor(tile.head, first + p))).neighbour;
+        EACH_ROW(row) if (counts[row])
+          grad_neighbours(n, first + p, tile.position(row)) += pull[row] * scale;
       }
     }
   }

@@ -1,169 +1,193 @@
-// From the guide to K, in a thread's registers:
+// All that the general kernels know of each affinity; plan/affinity.py has the host's part. With
+// f the guide at a tap and z at the center, every affinity is a function of one distance:
 //
-//     e = neighbour - centre, or max(e, 0) if ASYMMETRIC
-//     D = sum over channels of (e / sigma)^2, plus sum over axes of (offset / spatial_sigma)^2
-//     A = exp(-D / 2) if GAUSSIAN, else alpha + (D + 1e-4)^(exponent / 2)
+//     D = sum over the head's channels of term(f, z)
+//         + sum over axes of (offset / spatial_sigma)^2 - 2 * logit
+//     A = exp(-D / 2) if it is EXPONENTIAL, else weight(D)
 //     K = A * M * gain, where gain is one over the divisor, or zero
 #pragma once
-#include "tile.cuh"
+#include "stack.cuh"
 
 #ifndef PLANNED
-constexpr bool GAUSSIAN = true, ASYMMETRIC = false, NORMALIZE = false;
+constexpr int AFFINITY = 0;  // its place in ASK. Logits alone are a Gaussian of no channels.
+constexpr bool ASYMMETRIC = false, NORMALIZE = false, LOGITS = false;
 constexpr bool SPATIAL = false;      // there is a spatial_sigma
 constexpr bool KEEP_ABSENT = false;  // absent taps count, with a guide of zero
 #endif
 
-struct Guide {
-  Image<const Real> neighbours;  // by input position
-  Image<const Real> centres;     // by output position
-  Image<const Real> mask;
-  Parameter sigma, spatial_sigma, alpha, exponent;
-  Field channels;  // of one head
+// A term's derivatives, times a slope; or the factors that their sums over taps still lack.
+struct Pulls {
+  Real neighbour, center, parameter;
+};
 
-  DEVICE Real inverse_sigma(Index channel) const { return GAUSSIAN ? 1 / sigma[channel] : 1; }
-  DEVICE Real inverse_spatial_sigma(int axis) const {
-    return SPATIAL && WINDOW[axis] > 1 ? 1 / spatial_sigma[axis] : 0;
+struct Weight {
+  Real value, by_distance, by_parameter[2];  // and its derivatives
+};
+
+// A value as a gradient sees it: where it has no weight, it may be infinite.
+DEVICE Real if_weighted(Real weight, Real value) { return weight == 0 ? 0 : value; }
+
+struct Exponential {
+  static constexpr bool IS_EXPONENTIAL = true;
+  static DEVICE Weight weight(Real, const Real (&)[2]) { return {}; }
+};
+
+// term = ((f - z) / sigma)^2
+struct Gaussian : Exponential {
+  static DEVICE Index parameter_index(Index, Index channel) { return channel; }
+  static DEVICE Real factor(Real sigma) { return 1 / sigma; }
+  static DEVICE Real add_term(Real sum, Real f, Real z, Real factor) {
+    return add_square(sum, (f - z) * factor);
+  }
+  static DEVICE Pulls pulls(Real slope, Real f, Real z) {
+    const Real e = if_weighted(slope, f - z), pull = slope * e;
+    return {pull, pull, pull * e};
+  }
+  static DEVICE Pulls scales(Real factor) {
+    const Real scale = 2 * factor * factor;
+    return {scale, -scale, -scale * factor};
   }
 };
 
-#define SOFTMAX (GAUSSIAN && NORMALIZE)
-#define DISTANCE_FLOOR Real(1e-4)
+// term = (f - z)^2, or max(f - z, 0)^2 if ASYMMETRIC
+// weight = alpha + (D + 1e-4)^(exponent / 2)
+struct InversePower {
+  static constexpr bool IS_EXPONENTIAL = false;
+  static DEVICE Index parameter_index(Index, Index) { return 0; }
+  static DEVICE Real factor(Real) { return 1; }
+  static DEVICE Real difference(Real f, Real z) { return ASYMMETRIC && f - z < 0 ? 0 : f - z; }
+  static DEVICE Real add_term(Real sum, Real f, Real z, Real) {
+    return add_square(sum, difference(f, z));
+  }
+  static DEVICE Pulls pulls(Real slope, Real f, Real z) {
+    const Real pull = slope * if_weighted(slope, difference(f, z));
+    return {pull, pull, 0};
+  }
+  static DEVICE Pulls scales(Real) { return {2, -2, 0}; }
+  static DEVICE Weight weight(Real distance, const Real (&parameters)[2]) {
+    const Real alpha = parameters[0], half_exponent = parameters[1] / 2;
+    const Real base = distance + Real(1e-4), log = binary_log(base);
+    const Real power = power_of_two(half_exponent * log), half_ln_2 = Real(0.34657359027997264);
+    return {alpha + power, power * half_exponent / base, {1, power * log * half_ln_2}};
+  }
+};
 
-DEVICE Real difference(Real neighbour, Real centre) {
-  const Real e = neighbour - centre;
-  return ASYMMETRIC && e < 0 ? 0 : e;
-}
+// term = -2 * scale * f * z
+struct DotProduct : Exponential {
+  static DEVICE Index parameter_index(Index head, Index) { return head; }
+  static DEVICE Real factor(Real scale) { return -2 * scale; }
+  static DEVICE Real add_term(Real sum, Real f, Real z, Real factor) {
+    return sum + f * (z * factor);
+  }
+  static DEVICE Pulls pulls(Real slope, Real f, Real z) {
+    const Real by_center = slope * if_weighted(slope, f), center = if_weighted(slope, z);
+    return {slope * center, by_center, by_center * center};
+  }
+  static DEVICE Pulls scales(Real factor) { return {factor, factor, -2}; }
+};
 
-// The difference as a gradient sees it: where it has no weight, it may be infinite.
-DEVICE Real if_weighted(Real weight, Real e) { return weight == 0 ? 0 : e; }
+#define ASK(what) \
+  (AFFINITY == 0 ? Gaussian::what : AFFINITY == 1 ? InversePower::what : DotProduct::what)
+
+#define EXPONENTIAL ASK(IS_EXPONENTIAL)
+#define SOFTMAX (EXPONENTIAL && NORMALIZE)
 
 DEVICE Real gaussian(Real distance) { return power_of_two(distance * Real(-0.7213475204444817)); }
 
-DEVICE int tap_offset(Point tap, int axis) {
-  return (tap[axis] - WINDOW[axis] / 2) * DILATION[axis];
-}
-
-DEVICE Real spatial_distance(Point tap, const Real (&scale)[3]) {
-  Real sum = 0;
-  UNROLL for (int a = 0; a < 3; ++a)
-    if (SPATIAL && WINDOW[a] > 1) sum = add_square(sum, tap_offset(tap, a) * scale[a]);
-  return sum;
-}
-
 // A softmax must be able to subtract a distance from itself. NaN stays NaN.
 DEVICE Real bounded(Real distance) {
-  return SOFTMAX && distance > largest_finite(Real()) ? largest_finite(Real()) : distance;
+  const Real most = largest_finite(Real());
+  if (!SOFTMAX) return distance;
+  if (distance < -most && (LOGITS || AFFINITY != 0)) return -most;
+  return distance > most ? most : distance;
 }
 
-struct Affinities {
-  const Tile& tile;
-  const Guide& guide;
-  Real (&k)[MAX_SLOTS];
-  Real least[MAX_ROWS], divisor[MAX_ROWS];
+struct Guide {
+  Image<const Real> neighbours;  // by input position
+  Image<const Real> centers;     // by output position
+  Image<const Real> mask;
+  Stack<const Real> logits;
+  Parameter term, weight[2], spatial_sigma;  // `term` and `weight` take these parameters
+  Field channels;                            // of one head
 
-  DEVICE Affinities(const Tile& tile, const Guide& guide, Real (&k)[MAX_SLOTS])
-      : tile(tile), guide(guide), k(k) {}
-
-  DEVICE void stage_mask(int chunk) const {
-    if (!MASKED) return;
-    tile.fill_patch(chunk, [&](int cell, Point source) {
-      tile.mask_plane()[cell] = guide.mask.holds(source) ? guide.mask(tile.item, 0, source) : 0;
-    });
+  DEVICE Real factor(Index head, Index channel) const {
+    return ASK(factor(term[ASK(parameter_index(head, channel))]));
   }
-  DEVICE Real mask(const Tap& tap) const {
-    return MASKED ? tile.view(tile.mask_plane())[tap.cell] : 1;
-  }
-  DEVICE bool counts(const Tap& tap) const {
-    return KEEP_ABSENT ? tile.inside(tap.row) : tap.present & (mask(tap) != 0);
-  }
-
-  // Calls f(channel, plane, centres) for each guide channel of the head. A neighbour that does
-  // not count is zero, whatever the guide holds there.
-  template <class F> DEVICE void for_each_channel(int chunk, F f) const {
-    ROLLED for (Index done = 0; done < Index(guide.channels); done += PLANES) {
-      const Index first = tile.head * Index(guide.channels) + done;
-      const int count = at_most(PLANES, guide.channels - done);
-      tile.stage_own(guide.centres, first, count);
-      tile.stage(chunk, guide.neighbours, first, count, MASKED ? &guide.mask : nullptr);
-      ROLLED for (int p = 0; p < count; ++p) {
-        Real centre[MAX_ROWS];
-        EACH_ROW(row) centre[row] = tile.own(p, row);
-        f(first + p, tile.view(tile.plane(p)), centre);
-      }
-    }
-  }
-
-  // k = D, which for a Gaussian is infinite where the tap does not count.
-  DEVICE void measure(int chunk) {
-    Real scale[3];
-    UNROLL for (int a = 0; a < 3; ++a) scale[a] = guide.inverse_spatial_sigma(a);
-    UNROLL for (int slot = 0; slot < CHUNK.volume() * ROWS; ++slot) k[slot] = 0;
-    if (SPATIAL) tile.for_each_tap(chunk, [&](const Tap& tap) {
-      k[tap.slot] = spatial_distance(tap.index, scale);
-    });
-    for_each_channel(chunk, [&](Index channel, const Real* plane, const Real* centre) {
-      const Real scale = guide.inverse_sigma(channel);
-      tile.for_each_tap(chunk, [&](const Tap& tap) {
-        const Real e = difference(plane[tap.cell], centre[tap.row]) * scale;
-        k[tap.slot] = add_square(k[tap.slot], e);
-      });
-    });
-    stage_mask(chunk);
-    if (GAUSSIAN) tile.for_each_tap(chunk, [&](const Tap& tap) {
-      k[tap.slot] = counts(tap) ? bounded(k[tap.slot]) : Real(__uint_as_float(0x7f800000));
-    });
-  }
-
-  // k = A * M, from k = D. A softmax is shifted by its least distance, and so never underflows.
-  DEVICE void weigh(int chunk) {
-    const Real alpha = GAUSSIAN ? 0 : guide.alpha[tile.head];
-    const Real half_exponent = GAUSSIAN ? 0 : guide.exponent[tile.head] / 2;
-    tile.for_each_tap(chunk, [&](const Tap& tap) {
-      Real& value = k[tap.slot];
-      if (GAUSSIAN) {
-        value = gaussian(NORMALIZE ? value - least[tap.row] : value) * mask(tap);
-      } else {
-        const Real power = power_of_two(half_exponent * binary_log(value + DISTANCE_FLOOR));
-        value = counts(tap) ? (alpha + power) * mask(tap) : 0;
-      }
-    });
-  }
-
-  // Finds the divisors. A window of ONE_CHUNK stays in k, and is not measured again.
-  DEVICE void survey() {
-    Real total[MAX_ROWS], present[MAX_ROWS];
-    EACH_ROW(row) least[row] = largest_finite(Real()), total[row] = 0, present[row] = 0;
-    if (ONE_CHUNK || NORMALIZE || MASKED) EACH_CHUNK(chunk) {
-      measure(chunk);
-      if (SOFTMAX) {
-        Real before[MAX_ROWS];
-        EACH_ROW(row) before[row] = least[row];
-        tile.for_each_tap(chunk, [&](const Tap& tap) {
-          least[tap.row] = smaller(least[tap.row], k[tap.slot]);
-        });
-        if (!ONE_CHUNK) EACH_ROW(row) total[row] *= gaussian(before[row] - least[row]);
-      }
-      weigh(chunk);
-      if (NORMALIZE || MASKED) tile.for_each_tap(chunk, [&](const Tap& tap) {
-        total[tap.row] += NORMALIZE ? k[tap.slot] : mask(tap);
-        if (!NORMALIZE) present[tap.row] += tap.present;
-      });
-    }
-    EACH_ROW(row) {
-      const Real mean = total[row] / (present[row] > 0 ? present[row] : 1);
-      divisor[row] = NORMALIZE ? total[row] : MASKED ? mean : 1;
-    }
-  }
-
-  // k = A * M, after survey().
-  DEVICE void compute(int chunk) {
-    if (!ONE_CHUNK) measure(chunk), weigh(chunk);
-  }
-
-  DEVICE Real gain(int row) const { return divisor[row] != 0 ? 1 / divisor[row] : 0; }
-
-  DEVICE void store_divisors(const Image<Real>& divisors) const {
-    EACH_ROW(row) if (divisors.data && tile.inside(row))
-      divisors(tile.item, tile.head, tile.position(row)) = divisor[row];
+  DEVICE Real logit(Index n, Index head, Point tap, Point output) const {
+    return LOGITS ? logits.unpacked(n, head, tap, output) : 0;
   }
 };
+
+// What a head's affinity does beside its terms.
+struct Head {
+  Real parameters[2], spatial_scale[3];
+
+  DEVICE Head(const Guide& guide, Index head) {
+    UNROLL for (int i = 0; i < 2; ++i) parameters[i] = EXPONENTIAL ? 0 : guide.weight[i][head];
+    UNROLL for (int a = 0; a < 3; ++a)
+      spatial_scale[a] = has_falloff(a) ? 1 / guide.spatial_sigma[a] : 0;
+  }
+
+  // The axes that a picture lacks have no spatial_sigma.
+  static DEVICE bool has_falloff(int axis) { return SPATIAL && axis >= 3 - RANK; }
+
+  // `offset(axis)` is the tap's.
+  template <class F> DEVICE Real spatial_distance(F offset) const {
+    Real sum = 0;
+    UNROLL for (int a = 0; a < 3; ++a)
+      if (has_falloff(a)) sum = add_square(sum, offset(a) * spatial_scale[a]);
+    return sum;
+  }
+
+  // A. A softmax is shifted by its least distance, and so neither underflows nor overflows.
+  DEVICE Real affinity(Real distance, Real least) const {
+    if (EXPONENTIAL) return gaussian(NORMALIZE ? distance - least : distance);
+    return ASK(weight(distance, parameters)).value;
+  }
+};
+
+struct ParameterGradients {
+  Partials term, weight[2], spatial_sigma;
+};
+
+// The gradients of D, tap by tap, and a thread's share of those of a Head's parameters. `grad` is
+// grad_K, less sum(t) K * grad_K if NORMALIZE.
+struct Slopes : Head {
+  using Head::Head;
+  Real by_parameter[2] = {}, spread[3] = {};
+
+  template <class F> DEVICE Real of_exponential(bool counts, Real grad, Real k, F offset) {
+    const Real slope = counts ? grad * k * Real(-0.5) : 0;
+    UNROLL for (int a = 0; a < 3; ++a)
+      if (has_falloff(a)) spread[a] += slope * offset(a) * offset(a);
+    return slope;
+  }
+
+  // `gain` includes M.
+  DEVICE Real of_weight(bool counts, Real grad, Real gain, Real distance) {
+    const Weight weight = ASK(weight(distance, parameters));
+    UNROLL for (int i = 0; i < 2; ++i)
+      by_parameter[i] += counts ? grad * gain * weight.by_parameter[i] : 0;
+    return counts ? grad * gain * weight.by_distance : 0;
+  }
+
+  // The whole warp must call this.
+  DEVICE void put(const ParameterGradients& grads, Index row, Index head) const {
+    if (SPATIAL) UNROLL for (int a = 0; a < 3; ++a) {
+      const Real scale = spatial_scale[a];
+      grads.spatial_sigma.put(row, head * 3 + a, -2 * spread[a] * scale * scale * scale);
+    }
+    if (!EXPONENTIAL) UNROLL for (int i = 0; i < 2; ++i)
+      grads.weight[i].put(row, head, by_parameter[i]);
+  }
+};
+
+// A channel's share of the gradient of the term's parameter. `again`: the block has been through
+// all the channels before. The whole warp must call this.
+DEVICE void put_term(const ParameterGradients& grads, const Guide& guide, Index row, Index head,
+                     Index channel, Real value, bool again) {
+  const Index column = ASK(parameter_index(head, channel));
+  const bool is_shared = channel > head * Index(guide.channels) &&
+                         column == ASK(parameter_index(head, channel - 1));
+  grads.term.put(row, column, value, again || is_shared);
+}

@@ -5,13 +5,12 @@
 // and is absent where that is fractional or outside. Forward, own positions are outputs. In an
 // ADJOINT kernel they are inputs, STRIDE and UP have changed places, and taps run backwards.
 #pragma once
-#include "common.cuh"
+#include "stack.cuh"
 
 #ifndef PLANNED
-constexpr Point WINDOW = {1, 5, 5}, STRIDE = {1, 1, 1}, DILATION = {1, 1, 1}, UP = {1, 1, 1};
-constexpr Point STEP = {1, 1, 1};     // from one whole tap of a position to the next
-constexpr Point HOP = {1, 1, 1};      // and from its source to the next
-constexpr Point PACKING = {1, 1, 1};  // K keeps one tap in so many
+constexpr Point STRIDE = {1, 1, 1}, UP = {1, 1, 1};
+constexpr Point STEP = {1, 1, 1};  // from one whole tap of a position to the next
+constexpr Point HOP = {1, 1, 1};   // and from its source to the next
 constexpr bool ADJOINT = false;
 #endif
 
@@ -49,17 +48,5 @@ struct Phase {
       const int start = p[a] * STRIDE[a] + first[a] * DILATION[a] - int(extent.pad[a]);
       return start / UP[a] + u[a] * HOP[a];
     });
-  }
-};
-
-// An array (N, H, *window, *output), as K is. In scratch memory a transposed operator's K keeps
-// only the whole taps of each output, which are PACKING apart.
-template <class T> struct Stack {
-  T* data;
-  Field item, head, tap[3], stride[3];
-
-  DEVICE T& operator()(Index n, Index h, Point t, Point output) const {
-    const Point packed = {t.z / PACKING.z, t.y / PACKING.y, t.x / PACKING.x};
-    return data[n * Index(item) + h * Index(head) + dot(output, stride) + dot(packed, tap)];
   }
 };

@@ -1,14 +1,14 @@
 // Backward for Gaussian pooling of a few channels under a guide of a few, as in a bilateral filter.
 // There K would be many times larger than the pictures, so two kernels each recompute it tap by
 // tap from planes that hold all CHANNELS and GUIDE_CHANNELS at once, and store none of it. With
-// D and e as in affinity.cuh:
+// D as in affinity.cuh, and e = f - z:
 //
 //     K = exp((least - D) / 2) * M * gain        match = sum(c) grad_y[n,c,q] * x[n,c,i(q,t)]
 //     pull[g] = K * (match - mean) * e[g] / sigma[g]^2
 //
-// The centre's gradient gains each tap's pull, and the neighbour's loses it.
+// The center's gradient gains each tap's pull, and the neighbour's loses it.
 #pragma once
-#include "../include/affinity.cuh"
+#include "../include/adapt.cuh"
 
 #ifndef PLANNED
 constexpr int CHANNELS = 3, GUIDE_CHANNELS = 3;  // of one head
@@ -23,18 +23,16 @@ enum Summary { LEAST, GAIN, MEAN, SUMMARIES };
 #define EACH_CHANNEL(c) UNROLL for (int c = 0; c < CHANNELS; ++c)
 #define EACH_GUIDE_CHANNEL(g) UNROLL for (int g = 0; g < GUIDE_CHANNELS; ++g)
 
-struct Metric {
+struct Metric : Head {
   Channels scale;
-  Real spatial_scale[3];
 
-  DEVICE Metric(const Guide& guide, Index head) {
-    EACH_GUIDE_CHANNEL(g) scale[g] = guide.inverse_sigma(head * GUIDE_CHANNELS + g);
-    UNROLL for (int a = 0; a < 3; ++a) spatial_scale[a] = guide.inverse_spatial_sigma(a);
+  DEVICE Metric(const Guide& guide, Index head) : Head(guide, head) {
+    EACH_GUIDE_CHANNEL(g) scale[g] = guide.factor(head, head * GUIDE_CHANNELS + g);
   }
 
   // Both kernels must find the same bits: the least distance is subtracted from itself.
   DEVICE Real distance(const Tap& tap, const Channels& e) const {
-    Real sum = spatial_distance(tap.index, spatial_scale);
+    Real sum = spatial_distance(offset_of(tap));
     EACH_GUIDE_CHANNEL(g) sum = add_square(sum, e[g] * scale[g]);
     return bounded(sum);
   }

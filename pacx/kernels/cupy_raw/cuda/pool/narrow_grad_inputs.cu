@@ -18,7 +18,7 @@ KERNEL narrow_grad_inputs(Extent extent, Field heads, Guide guide, Image<const S
   const auto cell = [&](int p, const Tap& tap) { return tile.view(tile.plane(p))[tap.cell]; };
   bool used = false;  // an input that no tap reads may be NaN, and must not spread
   EACH_CHUNK(chunk) {
-    tile.stage_planes(chunk, 0, GUIDE_CHANNELS, guide.centres, head * GUIDE_CHANNELS);
+    tile.stage_planes(chunk, 0, GUIDE_CHANNELS, guide.centers, head * GUIDE_CHANNELS);
     tile.stage_planes(chunk, grad_planes, CHANNELS, grad_y, head * CHANNELS);
     tile.stage_planes(chunk, summary_planes, SUMMARIES, summaries, head * SUMMARIES);
     tile.for_each_tap_by_line(chunk, [&](const Tap& tap) {

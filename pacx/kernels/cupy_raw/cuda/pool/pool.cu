@@ -5,7 +5,7 @@
 //
 // If GUIDED, K goes from the guide to registers and never to memory. Otherwise it is read from
 // `kernel`, or is one. The thread that owns a position writes all of the head's channels there.
-#include "../include/affinity.cuh"
+#include "../include/adapt.cuh"
 
 #ifndef PLANNED
 constexpr bool GUIDED = true;

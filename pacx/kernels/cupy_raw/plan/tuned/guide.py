@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from pacx.kernels.cupy_raw.plan.arguments import Layout, partials
 from pacx.kernels.cupy_raw.plan.builder import Builder
-from pacx.kernels.cupy_raw.plan.general import Gradient
+from pacx.kernels.cupy_raw.plan.gradients import Gradient
 from pacx.kernels.cupy_raw.plan.schedule import (
     THREADS,
     WARPS,

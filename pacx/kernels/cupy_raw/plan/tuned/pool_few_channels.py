@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pacx.kernels.cupy_raw.plan.adapt import GuideStage
 from pacx.kernels.cupy_raw.plan.arguments import Layout, partials, pointer
 from pacx.kernels.cupy_raw.plan.builder import MAX_GRID_X, Builder
-from pacx.kernels.cupy_raw.plan.general import Gradient
+from pacx.kernels.cupy_raw.plan.gradients import Gradient
 from pacx.kernels.cupy_raw.plan.schedule import WARP, Argument, Constants, Triple, ceil_div
 from pacx.kernels.cupy_raw.plan.variant import Sample, Variant
 

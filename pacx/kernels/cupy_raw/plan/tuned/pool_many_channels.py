@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pacx.kernels.cupy_raw.plan.arguments import Layout
 from pacx.kernels.cupy_raw.plan.builder import Builder
-from pacx.kernels.cupy_raw.plan.general import Gradient
+from pacx.kernels.cupy_raw.plan.gradients import Gradient
 from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES, WARP, Triple, ceil_div
 from pacx.kernels.cupy_raw.plan.tuned import pictures
 from pacx.kernels.cupy_raw.plan.tuned.guide import NO_GUIDE, TunedGuide, unguided_constants

@@ -1,16 +1,16 @@
 // The half of narrow.cuh that belongs to an output. The thread that owns output q finds its least
-// distance, its gain and mean = sum(t) K * match, writes those, and adds to its centre's gradient.
+// distance, its gain and mean = sum(t) K * match, writes those, and adds to its center's gradient.
 #include "narrow.cuh"
 
-KERNEL narrow_grad_centres(Extent extent, Field heads, Guide guide, Image<const Stored> x,
+KERNEL narrow_grad_centers(Extent extent, Field heads, Guide guide, Image<const Stored> x,
                            Image<const Stored> grad_y, Image<Real> summaries,
-                           Image<Real> grad_centres) {
+                           Image<Real> grad_centers) {
   const Tile tile(extent, heads);
   if (tile.beyond_grid()) return;
   const Index n = tile.item, head = tile.head;
   const Metric metric(guide, head);
-  Channels centre, grad, e;
-  load_pixel(tile, guide.centres, GUIDE_CHANNELS, centre);
+  Channels center, grad, e;
+  load_pixel(tile, guide.centers, GUIDE_CHANNELS, center);
   load_pixel(tile, grad_y, CHANNELS, grad);
 
   const int x_planes = GUIDE_CHANNELS, mask_plane = x_planes + CHANNELS;
@@ -23,7 +23,7 @@ KERNEL narrow_grad_centres(Extent extent, Field heads, Guide guide, Image<const 
   const auto cell = [&](int p, const Tap& tap) { return tile.view(tile.plane(p))[tap.cell]; };
   const auto weight = [&](const Tap& tap) { return MASKED ? cell(mask_plane, tap) : tap.present; };
   const auto distance = [&](const Tap& tap) {
-    EACH_GUIDE_CHANNEL(g) e[g] = cell(g, tap) - centre[g];
+    EACH_GUIDE_CHANNEL(g) e[g] = cell(g, tap) - center[g];
     return metric.distance(tap, e);
   };
 
@@ -62,11 +62,11 @@ KERNEL narrow_grad_centres(Extent extent, Field heads, Guide guide, Image<const 
   summaries(n, head * SUMMARIES + LEAST, q) = least;
   summaries(n, head * SUMMARIES + GAIN, q) = gain;
   summaries(n, head * SUMMARIES + MEAN, q) = mean;
-  if (!grad_centres.data || !grad_centres.holds(q)) return;
+  if (!grad_centers.data || !grad_centers.holds(q)) return;
 
-  // A centre that no tap uses may be NaN, and must not spread.
+  // A center that no tap uses may be NaN, and must not spread.
   if (NORMALIZE || MASKED ? divisor != 0 : present > 0) EACH_GUIDE_CHANNEL(g) {
     const Real pull = (moment_match[g] - (NORMALIZE ? mean * moment[g] : 0)) * gain;
-    grad_centres(n, head * GUIDE_CHANNELS + g, q) += pull * metric.scale[g] * metric.scale[g];
+    grad_centers(n, head * GUIDE_CHANNELS + g, q) += pull * metric.scale[g] * metric.scale[g];
   }
 }

@@ -8,7 +8,7 @@ from itertools import product
 
 from benchmarks.cuda_cost import record, report
 from benchmarks.cuda_cost.steps import Case
-from pacx.bench.workloads import WORKLOADS, Workload
+from pacx.bench.workloads import LAYOUTS, WORKLOADS, Workload
 
 DIRECTIONS = ("forward", "backward")
 
@@ -18,7 +18,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--only", nargs="+", choices=WORKLOADS, default=record.counted(), metavar="WORKLOAD")
     add("--dtype", nargs="+", choices=(*record.DTYPES, "float16"), default=record.DTYPES)
-    add("--layout", nargs="+", choices=record.LAYOUTS, default=record.LAYOUTS)
+    add("--layout", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     add("--direction", choices=DIRECTIONS, help="count only this one")
     add("--general", action="store_true", help="leave the tuned kernels out")
     add("--no-tf32", action="store_true", help="keep float32 convolutions off tensor cores")

@@ -10,12 +10,12 @@ from typing import Any
 
 from benchmarks.cuda_cost.steps import Case
 from benchmarks.machine_code import compiler
-from pacx.bench.workloads import WORKLOADS
+from pacx.bench.workloads import LAYOUTS, WORKLOADS
 
 STORED = Path(__file__).with_name("floors.json")
 MANUAL = Path(__file__).parents[2] / "docs" / "cuda-cost.md"
 TABLE = re.compile(r"^\| Workload \| dtype .*?\n(?!\|)", re.DOTALL | re.MULTILINE)
-DTYPES, LAYOUTS = ("bfloat16", "float32"), ("contiguous", "channels_last")
+DTYPES = ("bfloat16", "float32")
 ALLOWED_RISE = 1.03
 
 # Microseconds for forward and for a train step, for each of DTYPES, in either layout.
@@ -56,6 +56,10 @@ def key(case: Case) -> str:
     return f"{case.workload.name} {case.dtype} {case.layout}"
 
 
+def every_key() -> list[str]:
+    return [f"{name} {dtype} {way}" for name in counted() for dtype in DTYPES for way in LAYOUTS]
+
+
 def load() -> dict[str, Any]:
     stored: dict[str, Any] = json.loads(STORED.read_text())
     return stored
@@ -65,17 +69,14 @@ def update(cases: Iterable[Case]) -> None:
     """Counts these cases again, and keeps the others."""
     entries = load()["cases"]
     for case in cases:
-        before, entries[key(case)] = entries.get(key(case), {}).get("floors"), _entry(case)
+        before, entries[key(case)] = entries.get(key(case), {}).get("floors"), entry(case)
         print(f"{key(case)}: {before} -> {entries[key(case)]['floors']}", flush=True)
-    order = [f"{name} {d} {layout}" for name in counted() for d in DTYPES for layout in LAYOUTS]
-    lines = ",\n".join(
-        f'  "{name}": {json.dumps(entries[name])}' for name in order if name in entries
-    )
+    lines = ",\n".join(f'  "{k}": {json.dumps(entries[k])}' for k in every_key() if k in entries)
     STORED.write_text(f'{{"nvrtc": "{compiler.version()}", "cases": {{\n{lines}\n}}}}\n')
     MANUAL.write_text(TABLE.sub(lambda _: table(entries), MANUAL.read_text()))
 
 
-def _entry(case: Case) -> dict[str, Any]:
+def entry(case: Case) -> dict[str, Any]:
     steps = [case.step(backward) for backward in (False, True)]
     passed = {spot for step in steps for part in step.launches for spot in step.blind_spots(part)}
     return {
@@ -88,6 +89,17 @@ def _entry(case: Case) -> dict[str, Any]:
         "variants": [step.variant for step in steps],
         "limits_passed": sorted(passed),
     }
+
+
+def rises(now: dict[str, Any], before: dict[str, Any]) -> list[str]:
+    """What has become worse between two entries."""
+    grown = [
+        f"{field}: {before[field]} -> {now[field]}"
+        for field in ("floors", "issued_millions")
+        if any(new > ALLOWED_RISE * old for new, old in zip(now[field], before[field], strict=True))
+    ]
+    passed = [spot for spot in now["limits_passed"] if spot not in before["limits_passed"]]
+    return grown + [f"passes the limit on {spot}" for spot in passed]
 
 
 def table(entries: dict[str, Any]) -> str:
@@ -109,6 +121,6 @@ def _rows(entries: dict[str, Any]) -> Iterator[tuple[str, ...]]:
             rooflines = both[0]["rooflines"]
             relative = [time * most for time, most in zip(rooflines, OVER_ROOFLINE, strict=True)]
             targets = TARGETS[name][column] if name in TARGETS else relative
-            passed = sorted({spot for entry in both for spot in entry["limits_passed"]})
-            measured = [pair(entry["floors"], targets) for entry in both]
+            passed = sorted({spot for one in both for spot in one["limits_passed"]})
+            measured = [pair(one["floors"], targets) for one in both]
             yield (name, dtype, *measured, pair(targets), pair(rooflines), ", ".join(passed))

@@ -18,6 +18,7 @@ from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES
 # A floor does not see latency, instruction fetch, L2 or idle multiprocessors. Within these limits
 # they should not decide a launch's time.
 LEAST_WARPS, LEAST_WAVE_FILL, MOST_L2, MOST_LOOP_BYTES = 8, 0.8, 1.2, 48 * 1024
+MATRIX_ROWS = 16  # pooling fewer channels than this has no use for tensor cores
 MINOR_SHARE = 0.05  # of its step's floor: a launch below it is not held to the limits
 
 
@@ -90,30 +91,19 @@ class Case(NamedTuple):
         return count_step(plans[backward])
 
     def roofline(self, steps: list[Step]) -> tuple[float, str]:
-        """The microseconds that any kernels need for forward, or for it and backward; and why.
-
-        Exponentials are priced on their own unit, and products on tensor cores where they may be.
-        """
-        workload = self.workload._replace(size=self.workload.gpu_size)
-        train = len(steps) > 1
-        products = 2 * workload.products * (3 if train else 1)
-        many_channels = workload.operator != "pool" or workload.channels >= 16
-        on_tensor_cores = products * (many_channels and self.precision != "float32")
+        """The microseconds that the work itself needs in these steps, and what binds."""
+        workload, train = self.workload._replace(size=self.workload.gpu_size), len(steps) > 1
+        is_matrix_product = workload.operator != "pool" or workload.channels >= MATRIX_ROWS
+        tensor_flops = 2 * workload.products * (3 if train else 1)
+        tensor_flops *= is_matrix_product and self.precision != "float32"
+        tensor_rate = h100.TENSOR_FLOPS_PER_US / (2 if self.precision == "tf32" else 1)
+        multiply_adds = (workload.flops(train) - tensor_flops) / 2
+        exponentials = workload.pairs * workload.heads * (workload.source != "kernel")
         lanes_per_us = 32 * h100.MULTIPROCESSORS * h100.CLOCKS_PER_US
-        # Where K is symmetric, two taps share an exponential.
-        exponentials = workload.products / workload.channels / 2 * bool(workload.guide_channels)
-        if workload.operator != "pool":
-            exponentials /= workload.channels
         return max(
             (sum(step.least_bytes for step in steps) / h100.MEMORY_BYTES_PER_US, "memory"),
-            (
-                on_tensor_cores / h100.TENSOR_FLOPS_PER_US * (1 + (self.precision == "tf32")),
-                "tensor",
-            ),
-            (
-                (workload.flops(train) - on_tensor_cores) / 2 / h100.RATES["fma"] / lanes_per_us,
-                "fma",
-            ),
+            (tensor_flops / tensor_rate, "tensor"),
+            (multiply_adds / h100.RATES["fma"] / lanes_per_us, "fma"),
             (exponentials / h100.RATES["mufu"] / lanes_per_us, "mufu"),
         )
 

@@ -24,14 +24,14 @@ def general_path(monkeypatch):
     monkeypatch.setenv("PACX_CUDA_TUNED", "0")
 
 
-def sanitized(sanitizer, *arguments):
+def sanitized(sanitizer, *arguments, module="tests.cupy_raw.sanitized"):
     environment = os.environ | {
         "LD_PRELOAD": build.preload(sanitizer),
         "ASAN_OPTIONS": "detect_leaks=0",
         "TSAN_OPTIONS": "halt_on_error=1",
         "OPENBLAS_NUM_THREADS": "1",
     }
-    command = [sys.executable, "-m", "tests.cupy_raw.sanitized", sanitizer, *arguments]
+    command = [sys.executable, "-m", module, sanitizer, *arguments]
     # Older sanitizers cannot start among the addresses that newer Linux kernels choose at random.
     fixed_addresses = ["setarch", platform.machine(), "--addr-no-randomize"]
     if subprocess.run([*fixed_addresses, "true"], capture_output=True).returncode == 0:

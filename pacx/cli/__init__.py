@@ -15,11 +15,12 @@ import pacx
 
 __all__ = ["main"]
 
-_COMMANDS = ("demo", "upsample", "filter", "check", "bench")
+_COMMANDS = ("demo", "upsample", "filter", "refine", "check", "bench")
 
 # The extra that installs each optional package, unless the command has an extra of its own name.
 _EXTRAS = {
     "PIL": "files",
+    "nibabel": "files",
     "imagecodecs": "files",
     "tifffile": "files",
     "torch": "torch",

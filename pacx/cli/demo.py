@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pacx
-from pacx import files, kernels
-from pacx.cli import panels
+from pacx import kernels
+from pacx.cli import files, panels
 from pacx.cli.devices import to_backend, to_host
 from pacx.settings import chosen_backend
 
@@ -44,11 +44,11 @@ class Scene(NamedTuple):
         return cls(guide, truth, truth[tuple(nearest)][kept, kept], factor)
 
     def bilinear(self) -> NDArray[Any]:
+        """Through the samples, where they were taken. The usual resize would shift them."""
         from scipy import ndimage
 
-        # The usual resize, as in OpenCV and PyTorch.
-        resized = ndimage.zoom(self.low, self.factor, order=1, mode="nearest", grid_mode=True)
-        return np.asarray(resized)
+        places = (np.indices(self.truth.shape) - (self.factor - 1) // 2) / self.factor
+        return np.asarray(ndimage.map_coordinates(self.low, places, order=1, mode="nearest"))
 
     def rmse(self, estimate: NDArray[Any]) -> float:
         known = np.isfinite(self.truth)

@@ -6,8 +6,9 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from pacx.cli import file_command
-from pacx.cli.file_command import size
+from pacx.cli import file_command, hints, options
+from pacx.cli.file_command import Outcome, Work
+from pacx.cli.inputs import check_same_size
 from pacx.image import bilateral_filter
 from pacx.image.bilateral import plan_filter
 from pacx.image.checks import MODES
@@ -17,23 +18,31 @@ HELP = "Smooth a picture or a volume, keeping its edges or those of a guide, and
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     defaults = bilateral_filter.__kwdefaults__ or {}
-    parser.epilog = f"{file_command.FORMATS} Example: pacx filter scan.tif -o smooth.tif"
-    parser.add_argument("image", type=Path, metavar="IMAGE", help="the file to smooth")
+    parser.epilog = f"{options.FILES} Example: pacx filter scan.tif -o smooth.tif"
+    parser.add_argument("image", type=Path, metavar="IMAGE", help="the file to smooth, or a folder")
     parser.add_argument("--guide", type=Path, help="a picture of the same size (default: IMAGE)")
-    file_command.add_options(parser, sigma_spatial="%(default)s", radius="twice --sigma-spatial")
+    options.add_output_and_sigmas(parser, sigma_spatial="%(default)s")
+    options.add_radius(parser, "twice --sigma-spatial")
     parser.add_argument(
         "--mode",
         choices=MODES,
         help="at the border, count only real pixels, or extend the picture (default: %(default)s)",
     )
+    options.add_file_options(parser)
     parser.set_defaults(sigma_spatial=defaults["sigma_spatial"], mode=defaults["mode"])
 
 
 def run(args: argparse.Namespace) -> int:
-    inputs = file_command.load(args, args.image)
-    image, guide = inputs.image, inputs.guide
-    if guide.space != image.space:
-        raise ValueError(f"{args.guide} is {size(guide)}, expected {size(image)} like {args.image}")
-    values = file_command.compute(args, partial(plan_filter, mode=args.mode), *inputs)
-    file_command.save(args, inputs, image._replace(values=values))
-    return 0
+    return file_command.run(args, args.image, _process)
+
+
+def _process(work: Work) -> Outcome:
+    args, task, inputs = work.args, work.task, work.load()
+    check_same_size(task.guide, inputs.guide, task.image, inputs.image)
+    work.check_outputs(inputs.image)
+    work.reader.hint_at_marker(task, inputs)
+    if task.guide and work.console.wants_hint("labels") and hints.looks_like_labels(inputs.image):
+        advice = "if it holds classes, pacx refine keeps them apart"
+        work.console.hint(f"{task.image} has few different values; {advice}", "labels")
+    values = work.compute(partial(plan_filter, mode=args.mode, radius=args.radius), inputs)
+    return work.save(inputs, inputs.image._replace(values=values))

@@ -9,8 +9,10 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
+from pacx.kernels.driver import entered
 from pacx.spec.checks.values import type_name
-from pacx.spec.problem import FLOAT_DTYPES, Array
+from pacx.spec.operands import FLOAT_DTYPES
+from pacx.spec.problem import Array
 
 _namespaces: dict[type, Any] = {}  # looking one up costs as much as a small array operation
 
@@ -70,7 +72,7 @@ def contiguous(array: Array) -> Array:
 
 def on_device_of(array: Array) -> AbstractContextManager[Any]:
     """CuPy computes on its current device, which need not be the array's."""
-    return array.device if compat.is_cupy_array(array) else nullcontext()
+    return entered(array.device.id) if compat.is_cupy_array(array) else nullcontext()
 
 
 def positions(span: slice, like: Array) -> Array:

@@ -17,7 +17,8 @@ from pacx.image.arrays import cast, dtype_of, is_lazy, namespace
 from pacx.image.operands import Layout, Operands
 from pacx.image.spread import sample, spread
 from pacx.spec.geometry import Shape
-from pacx.spec.problem import FLOAT_DTYPES, Array
+from pacx.spec.operands import FLOAT_DTYPES
+from pacx.spec.problem import Array
 
 Region = tuple[slice, ...]  # one span of the result per spatial axis
 

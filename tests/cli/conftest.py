@@ -16,3 +16,15 @@ def pacx_command(tmp_path, monkeypatch, capfd):
         return status, *capfd.readouterr()
 
     return run
+
+
+@pytest.fixture
+def typed(pacx_command):
+    """Runs a line, which must succeed, and gives its standard error."""
+
+    def run(line):
+        status, _, errors = pacx_command(*line.split())
+        assert status == 0, errors
+        return errors
+
+    return run

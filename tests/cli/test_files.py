@@ -12,8 +12,8 @@ import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageOps
 
-from pacx import files
-from pacx.files import Picture, npy
+from pacx.cli import files
+from pacx.cli.files import Picture, colours, npy
 from tests.image.scenes import noise
 
 
@@ -28,7 +28,7 @@ def values_of(dtype, *channels):
 
 
 def read(name):
-    return files.read(Path(name))
+    return colours.unindexed(files.read(Path(name)).upright())
 
 
 def swap_red_and_blue(samples):
@@ -40,12 +40,18 @@ def swap_red_and_blue(samples):
     [
         *[(".png", dtype, c) for dtype in ("uint8", "uint16") for c in ((), (3,), (4,))],
         *[(".tif", dtype, c) for dtype in ("uint16", "int16", "float32") for c in ((), (3,))],
+        *[(".bmp", "uint8", c) for c in ((), (3,))],
+        *[(".webp", "uint8", c) for c in ((3,), (4,))],
+        *[(".pgm", dtype, ()) for dtype in ("uint8", "uint16")],
+        *[(".ppm", dtype, (3,)) for dtype in ("uint8", "uint16")],
         (".pfm", "float32", ()),
         (".pfm", "float32", (3,)),
     ],
 )
 def test_both_ways_with_opencv(suffix, dtype, channels):
     samples = values_of(dtype, *channels)
+    if channels == (4,):
+        samples[..., 3] |= 1  # under an alpha of 0, OpenCV's WebP drops the colour
     cv2.imwrite(f"theirs{suffix}", swap_red_and_blue(samples))
     picture = read(f"theirs{suffix}")
     assert picture.values.dtype == dtype
@@ -71,7 +77,31 @@ def test_a_big_endian_pfm_keeps_its_scale(header):
     Path("a.pfm").write_bytes(header + struct.pack(">4f", 1, 2, 3, np.inf))
     files.write(Path("b.pfm"), read("a.pfm"))
     assert_array_equal(read("b.pfm").values, [[3, np.inf], [1, 2]])
-    assert read("b.pfm").scale == 0.5
+    assert read("b.pfm").metadata.scale == 0.5
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"P2\n# a note\n2 2\n1023\n1 2 # another\n3 1023\n",
+        b"P2\r\n2 2\r\n1023\r\n1\t2\r\n3 1023",
+        b"P5 2 2 1023\n" + struct.pack(">4H", 1, 2, 3, 1023) + b"\n",
+        b"P5\r\n2 2\r\n1023\r\n" + struct.pack(">4H", 1, 2, 3, 1023),
+    ],
+)
+def test_a_pgm_keeps_its_values_and_its_maximum(content):
+    Path("a.pgm").write_bytes(content)
+    assert files.write(Path("b.pgm"), read("a.pgm")) == []
+    assert Path("b.pgm").read_bytes() == b"P5\n2 2\n1023\n" + struct.pack(">4H", 1, 2, 3, 1023)
+
+
+@pytest.mark.parametrize(
+    "start", [bytes(128) + b"DICM", b"II*\0" + b"\xff" * 124 + b"DICM", b"\x08\0\5\0"]
+)
+def test_dicom_is_named_with_what_to_convert_it_to(start):
+    Path("IM0001").write_bytes(start + bytes(400))
+    with pytest.raises(ValueError, match=r"IM0001: a DICOM file.* NIfTI"):
+        read("IM0001")
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
@@ -94,7 +124,7 @@ def test_a_grey_palette_with_a_transparent_entry():
     assert_array_equal(read("a.png").alpha == 0, grey == grey[0, 0])
 
 
-@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif"])
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_pictures_are_turned_upright(suffix, orientation):
     exif = Image.Exif()
@@ -152,6 +182,9 @@ def test_tiff_holds_anything(shape, with_alpha):
         ("a.jpg", Picture(values_of("uint8"), 2, values_of("uint8")), "transparency"),
         ("a.pfm", Picture(values_of("float64")), "float64 values"),
         ("a.flo", Picture(values_of("float32")), "1 channel;"),
+        ("a.pgm", Picture(values_of("uint8", 3)), "colours; use .ppm"),
+        ("a.bmp", Picture(values_of("uint16")), "uint16 values"),
+        ("a.png", Picture(values_of("uint8", 3), frame_axes=1), "a series of frames; use .tif"),
         ("a.gif", Picture(values_of("uint8")), "unknown format"),
     ],
 )
@@ -162,7 +195,21 @@ def test_a_format_that_would_lose_values_is_refused(name, picture, message):
 
 
 @pytest.mark.parametrize(
-    "name", ["a.png", "a.jpg", "a.tif", "stack.tif", "a.npy", "a.pfm", "a.flo"]
+    "name",
+    [
+        "a.png",
+        "a.jpg",
+        "a.tif",
+        "stack.tif",
+        "a.npy",
+        "a.pfm",
+        "a.flo",
+        "a.bmp",
+        "a.webp",
+        "a.ppm",
+        "a.nii",
+        "a.nii.gz",
+    ],
 )
 def test_a_file_cut_anywhere_is_refused_quietly(name, capfd):
     shape = {"a.flo": (16, 17, 2), "stack.tif": (5, 16, 17)}.get(name, (16, 17, 3))
@@ -233,7 +280,7 @@ def test_an_array_that_is_no_picture(array):
 
 @pytest.mark.parametrize("fault", [OSError(28, "No space left on device"), KeyboardInterrupt()])
 def test_a_failed_write_leaves_the_old_file(fault, monkeypatch):
-    def write_half(file, picture):
+    def write_half(file, picture, suffix):
         file.write(b"half")
         raise fault
 

@@ -40,7 +40,7 @@ def test_demo(pacx_command):
     status, out, _ = pacx_command("demo")
     assert status == 0
     assert re.search(r"backend +(numba_cpu|cupy_raw)\ntime +\d", out)
-    assert "bilinear RMSE  2.12" in out
+    assert "bilinear RMSE  1.92" in out
     assert float(re.search(r"pacx RMSE +(\S+)", out)[1]) <= 1.70
     assert [path.name for path in Path().iterdir()] == ["pacx-demo.png"]
     assert load("pacx-demo.png").std() > 30
@@ -125,7 +125,7 @@ def test_arrays_with_channels_first_and_volumes(run):
     ("line", "message"),
     [
         ("filter gone.png -o x.png", "gone.png: No such file"),
-        ("filter . -o x.png", ".: Is a directory"),
+        ("filter . -o x.png", "x.png: expected a folder"),
         ("filter cut.png -o x.png", "cut.png: truncated or damaged PNG"),
         ("filter photo.png --max-pixels 100 -o x.png", "photo.png: too large: 45 x 30"),
         ("filter depth.png -o x.jpg", "x.jpg: JPEG cannot hold uint16 values; use .png"),
@@ -134,6 +134,8 @@ def test_arrays_with_channels_first_and_volumes(run):
         ("filter depth.png --guide photo.png -o x.png", "photo.png is 45 x 30, .* depth.png"),
         ("filter depth.png --mask photo.png -o x.png", "photo.png is 45 x 30, .* depth.png"),
         ("filter depth.png --invalid -1 -o x.png", "depth.png holds uint16 values"),
+        ("filter photo.png --invalid 0,0 -o x.png", "--invalid has 2 values, expected one or 3"),
+        ("filter depth.png --suffix .tif -o x.png", "--suffix is for a folder"),
         ("filter turned.png --invalid 0 -o x.png", "turned.png: every pixel is a hole"),
         ("filter cube.npy -o x.npy", "cube.npy .* ambiguous.* --ndim 3"),
         ("filter depth.png -o x.png --sigma-color -1", "sigma_color must be positive"),
@@ -151,6 +153,67 @@ def test_a_refusal_is_one_line_and_writes_nothing(run, line, message):
     assert (status, out, errors.count("\n")) == (1, "", 1)
     assert re.search(message, errors)
     assert sorted(Path().iterdir()) == before
+
+
+def test_area_sampling_and_the_sigmas_in_the_summary(run):
+    out = run("upsample depth.png photo.png --sampling area -o a.png")[1]
+    assert_array_equal(load("a.png"), upsample(DEPTH, PHOTO, sampling="area"))
+    color, spatial = re.search(r"; sigma-color (\S+), sigma-spatial (\S+)\n", out).groups()
+    options = f"--sampling area --sigma-color {color} --sigma-spatial {spatial}"
+    run(f"upsample depth.png photo.png -o b.png {options}")
+    assert_allclose(load("b.png"), load("a.png"), atol=40)
+
+
+@pytest.mark.parametrize(
+    ("marker", "dtype", "option"),
+    [
+        (0, "uint16", "--invalid 0"),
+        (65535, "uint16", "--invalid 65535"),
+        (-9999, "float32", "--invalid -9999"),
+        (-3.4e38, "float32", "--invalid=-3.4e+38"),
+        ((32768, 32768, 0), "uint16", "--invalid 32768,32768,0"),
+    ],
+)
+def test_a_likely_marker_gets_a_hint_that_can_be_followed(run, marker, dtype, option):
+    """The last is KITTI's flow, whose third channel is 1 where it is valid."""
+    values = (1000 + 3000 * noise(12, 18, np.size(marker))).astype(dtype)
+    values[..., 2:] = 1
+    known = noise(12, 18) > 0.11
+    values[~known] = marker
+    np.save("a.npy", values)
+    with np.errstate(over="ignore"):
+        errors = run("upsample a.npy photo.png -o b.npy")[2]
+    assert re.fullmatch(rf"pacx upsample: hint: a.npy: \d+% .* pass {re.escape(option)}\n", errors)
+    assert run(f"upsample a.npy photo.png -o b.npy {option}")[2] == ""
+    assert_array_equal(np.load("b.npy"), upsample(values, PHOTO, mask=known))
+
+
+def test_a_photograph_with_black_in_it_gets_no_hint(run):
+    save("a.png", np.where(noise(30, 45) > 0.2, PHOTO[..., 0], 0))
+    assert run("filter a.png -o b.png")[2] == ""
+
+
+def test_a_guide_that_alone_has_an_orientation_tag(run):
+    exif = Image.Exif()
+    exif[274] = 3
+    Image.fromarray(PHOTO).save("tagged.png", exif=exif)
+    errors = run("upsample depth.png tagged.png -o a.png")[2]
+    assert re.fullmatch(
+        "pacx upsample: warning: tagged.png is turned .* --ignore-orientation\n", errors
+    )
+    assert_array_equal(load("a.png"), upsample(DEPTH, PHOTO[::-1, ::-1]))
+    assert run("upsample depth.png tagged.png -o a.png --ignore-orientation")[2] == ""
+    assert_array_equal(load("a.png"), upsample(DEPTH, PHOTO))
+
+
+def test_arrays_that_are_batches(run):
+    frames = noise(2, 3, 12, 18)
+    np.save("a.npy", frames)
+    assert "--ndim 2 for a batch" in run("filter a.npy --channel-axis 1 -o b.npy")[2]
+    assert run("filter a.npy --channel-axis 1 --ndim 2 -o b.npy")[2] == ""
+    assert_allclose(np.load("b.npy"), bilateral_filter(frames, ndim=2, channel_axis=1), atol=1e-6)
+    run("filter a.npy --channel-axis none --ndim 2 -o b.npy")
+    assert_allclose(np.load("b.npy")[1, 2], bilateral_filter(frames[1, 2]), atol=1e-5)
 
 
 def test_stretch_allows_other_proportions(run):
@@ -171,7 +234,7 @@ def test_a_missing_extra_is_named(run, monkeypatch, line, package, extra):
 
 
 def test_long_work_shows_progress(run, monkeypatch):
-    monkeypatch.setattr(file_command, "_PIXELS_PER_STRIP", 1)
+    monkeypatch.setattr(file_command, "_PIXELS_PER_PIECE", 1)
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     errors = run("filter photo.png --radius 1 -o x.png")[2]
     assert re.findall(r"filter: +(\d+)%", errors) == ["50", "100"]

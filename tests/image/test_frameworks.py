@@ -4,6 +4,7 @@ import subprocess
 import sys
 from functools import partial
 
+import array_api_strict
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,6 +70,13 @@ def test_jax_under_jit_vmap_and_grad(function, arrays):
     directions, expected = slope(function, arrays)
     found = [(np.asarray(g)[1] * d).sum() for g, d in zip(gradients, directions, strict=True)]
     assert_allclose(sum(found), expected, rtol=1e-3)
+
+
+@each_call
+def test_any_array_with_a_namespace(function, arrays):
+    found = function(*map(array_api_strict.asarray, arrays))
+    assert found.__array_namespace__() is array_api_strict
+    assert_allclose(np.from_dlpack(found), function(*arrays), atol=1e-5)
 
 
 @each_call

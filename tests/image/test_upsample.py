@@ -10,7 +10,7 @@ from tests.image.scenes import joint_bilateral, noise, two_regions
 
 
 @pytest.mark.parametrize(
-    ("factor", "bilinear", "limit"), [(4, 2.12, 1.70), (8, 3.19, 2.95), (16, 4.33, 4.05)]
+    ("factor", "bilinear", "limit"), [(4, 1.92, 1.70), (8, 3.14, 2.95), (16, 4.31, 4.05)]
 )
 def test_defaults_on_the_motorcycle(factor, bilinear, limit):
     scene = motorcycle(factor)

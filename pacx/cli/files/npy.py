@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
 from math import prod
 from typing import BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy_format
 
-from pacx.files.picture import Picture, check_size
+from pacx.cli.files.picture import Picture, check_size
 
 NAME = "NumPy"
 SUFFIXES: tuple[str, ...] = (".npy",)
-SIGNATURES: tuple[bytes, ...] = (b"\x93NUMPY",)
+SIGNATURE = re.compile(rb"\x93NUMPY")
 
 
 def read(file: BinaryIO, max_pixels: int) -> Picture:
@@ -34,9 +35,13 @@ def read(file: BinaryIO, max_pixels: int) -> Picture:
     return Picture(np.load(file, allow_pickle=False), ndim=None)
 
 
-def write(file: BinaryIO, picture: Picture) -> None:
+def write(file: BinaryIO, picture: Picture, suffix: str) -> None:
     np.save(file, picture.values if picture.alpha is None else picture.samples())
 
 
 def objection(picture: Picture) -> str:
     return ""
+
+
+def keeps(picture: Picture) -> list[str]:
+    return []

@@ -9,11 +9,11 @@ import re
 from math import isfinite
 from typing import BinaryIO
 
-from pacx.files.picture import EXACT_IN_FLOAT32, Picture, flat_objection, read_raster
+from pacx.cli.files.picture import EXACT_IN_FLOAT32, Picture, flat_objection, read_raster
 
 NAME = "PFM"
 SUFFIXES: tuple[str, ...] = (".pfm",)
-SIGNATURES: tuple[bytes, ...] = (b"Pf", b"PF")
+SIGNATURE = re.compile(b"P[fF]")
 
 _GAP = rb"(?:\s|#[^\n]*\n)+"
 _HEADER = re.compile(_GAP.join([rb"P([fF])", rb"(\d+)", rb"(\d+)", rb"([-+.\deE]+)(?: *\r?\n|\s)"]))
@@ -30,15 +30,19 @@ def read(file: BinaryIO, max_pixels: int) -> Picture:
     file.seek(header.end())
     shape = (height, width, 3 if kind == b"F" else 1)
     samples = read_raster(file, "<f4" if scale < 0 else ">f4", shape, max_pixels)
-    return Picture.from_samples(samples[::-1], has_alpha=False)._replace(scale=abs(scale))
+    return Picture.from_samples(samples[::-1], has_alpha=False).described(scale=abs(scale))
 
 
-def write(file: BinaryIO, picture: Picture) -> None:
+def write(file: BinaryIO, picture: Picture, suffix: str) -> None:
     height, width = picture.space
     kind = "F" if picture.channels == 3 else "f"
-    file.write(f"P{kind}\n{width} {height}\n{-picture.scale}\n".encode())
+    file.write(f"P{kind}\n{width} {height}\n{-picture.metadata.scale}\n".encode())
     file.write(picture.values[::-1].astype("<f4").tobytes())
 
 
 def objection(picture: Picture) -> str:
     return flat_objection(picture, EXACT_IN_FLOAT32, (1, 3), alpha=False)
+
+
+def keeps(picture: Picture) -> list[str]:
+    return ["scale"]

@@ -1,0 +1,104 @@
+"""Takes a picture's metadata to another size, and into a format that may not hold all of it."""
+
+from __future__ import annotations
+
+import struct
+from math import isclose
+from typing import Any
+
+from numpy.typing import NDArray
+
+from pacx.cli.files import colours
+from pacx.cli.files.picture import METRES_PER_INCH, Format, Metadata, Picture
+
+_IN_WORDS = {
+    "palette": "its palette",
+    "photometric": "the meaning of its colours",
+    "maximum": "its stated maximum",
+    "profile": "its colour profile",
+    "gamma": "its gamma",
+    "scale": "its scale",
+    "nodata": "its no-data tag",
+    "spacing": "the size of its pixels",
+    "orientation": "its orientation tag",
+    "exif": "its EXIF data",
+    "geo": "its map coordinates",
+    "stack": "its named axes and their metadata",
+    "nifti": "its NIfTI header",
+}
+_DEFAULT_DPI = (72, 96, 100)  # what programs write when they know no size
+_USUAL_GAMMA = 45455  # 1 / 2.2
+
+
+def enlarged(picture: Picture, values: NDArray[Any], alpha: NDArray[Any] | None) -> Picture:
+    """The picture with these values, which cover the same field of view with more pixels."""
+    larger, old = picture._replace(values=values, alpha=alpha), picture.metadata
+    ratios = [new / size for new, size in zip(larger.space, picture.space, strict=True)]
+    if all(ratio == 1 for ratio in ratios):
+        return larger
+    stack, lost = old.stack.enlarged(ratios) if old.stack else (None, [])
+    spacing = old.spacing
+    if spacing and not _is_default(spacing):
+        spacing = tuple([step / ratio for step, ratio in zip(spacing, ratios, strict=True)])
+    return larger.described(
+        spacing=spacing,
+        geo=old.geo and old.geo.enlarged(ratios),
+        nifti=old.nifti and old.nifti.enlarged(ratios),
+        stack=stack,
+        unread=(*old.unread, *lost),
+    )
+
+
+def at_place_of(picture: Picture, values: NDArray[Any]) -> Picture:
+    """Values of another meaning, with what the picture says about where its pixels are."""
+    old = picture.metadata
+    metadata = Metadata(
+        spacing=old.spacing,
+        orientation=old.orientation,
+        geo=old.geo and old.geo.place(),
+        nifti=old.nifti and old.nifti._replace(scaling=(1.0, 0.0)),
+        unread=(*old.unread, *[_IN_WORDS["stack"]] * bool(old.stack)),
+    )
+    return picture._replace(values=values, alpha=None, metadata=metadata)
+
+
+def for_viewers(picture: Picture, format: Format) -> Picture:
+    """With values that look in this format as they did in the picture's own."""
+    if picture.metadata.photometric is None or "photometric" in format.keeps(picture):
+        return picture
+    return colours.as_shown(picture)
+
+
+def unshown_colours(picture: Picture, format: Format) -> str:
+    """The objection to colours that `for_viewers` could not convert, or ""."""
+    photometric = picture.metadata.photometric
+    if photometric is None or "photometric" in format.keeps(picture):
+        return ""
+    return f"{colours.PHOTOMETRICS[photometric]} in {picture.values.dtype.name}"
+
+
+def into(picture: Picture, format: Format) -> tuple[Picture, list[str]]:
+    """The picture with only the metadata that the format stores, and the rest in words."""
+    metadata, kept, blank = picture.metadata, {*format.keeps(picture)}, Metadata()
+    if metadata.profile and not colours.fits_profile(picture, metadata.profile):
+        kept.discard("profile")
+    dropped = {name: getattr(blank, name) for name in _IN_WORDS if name not in kept}
+    lost = [_IN_WORDS[name] for name in dropped if _matters(name, metadata)]
+    return picture.described(**dropped), [*lost, *metadata.unread]
+
+
+def _matters(name: str, metadata: Metadata) -> bool:
+    """Whether the field says anything that a reader would not assume."""
+    value, default = getattr(metadata, name), Metadata._field_defaults[name]
+    if value is None or default is None:
+        return value is not None and not (name == "spacing" and _is_default(value))
+    if name == "gamma":
+        gammas = [struct.unpack(">I", data)[0] for chunk, data in value if chunk == b"gAMA"]
+        is_unusual = any(abs(gamma - _USUAL_GAMMA) > 100 for gamma in gammas)
+        return is_unusual or any(chunk == b"cICP" for chunk, _ in value)
+    return bool(value != default)
+
+
+def _is_default(spacing: tuple[float, ...]) -> bool:
+    dots = [METRES_PER_INCH / step for step in spacing[-2:]]
+    return any(all(isclose(each, dpi, rel_tol=1e-3) for each in dots) for dpi in _DEFAULT_DPI)

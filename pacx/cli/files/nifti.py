@@ -1,0 +1,134 @@
+"""NIfTI 1 and 2 in a single file, through nibabel.
+
+Its axes run x, y, z, time and then any vector's. Here they come in the opposite order, as in TIFF,
+with the vector's last. Values stay as they are stored: the header's scaling is kept, not applied.
+"""
+
+from __future__ import annotations
+
+import gzip
+import re
+from collections.abc import Sequence
+from math import isfinite, nan, prod
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.lib.recfunctions import structured_to_unstructured
+
+from pacx.cli.files.picture import Picture, Refusal, check_size, is_transparent
+
+NAME = "NIfTI"
+SUFFIXES: tuple[str, ...] = (".nii", ".nii.gz")
+SIGNATURE = re.compile(rb"\x1f\x8b|.{344}n[+i]1\0|.{4}n[+i]2\0", re.DOTALL)
+
+_METRES = {"meter": 1.0, "mm": 1e-3, "micron": 1e-6}
+_LONGEST_AXIS_OF_VERSION_1 = 2**15 - 1
+
+
+class Header(NamedTuple):
+    fields: Any  # nibabel's
+    scaling: tuple[float, float]  # slope and intercept
+
+    @property
+    def facing(self) -> str:
+        """Where each axis points in the body, such as RAS; "" if the file does not say."""
+        import nibabel
+
+        if not (self.fields["sform_code"] or self.fields["qform_code"]):
+            return ""
+        return "".join(code or "?" for code in nibabel.aff2axcodes(self.fields.get_best_affine()))
+
+    def enlarged(self, ratios: Sequence[float]) -> Header:
+        """For smaller voxels in the same part of space. `ratios` has the slowest axis first."""
+        steps = 1 / np.array([*ratios[::-1], 1, 1][:3])
+        to_old = np.diag([*steps, 1])
+        to_old[:3, 3] = (steps - 1) / 2  # indices count from a voxel's centre
+        fields = self.fields.copy()
+        fields["pixdim"][1:4] *= steps
+        for get, put in (
+            (self.fields.get_qform, fields.set_qform),
+            (self.fields.get_sform, fields.set_sform),
+        ):
+            affine, code = get(coded=True)
+            if code:
+                put(affine @ to_old, int(code))
+        return self._replace(fields=fields)
+
+
+def read(file: BinaryIO, max_pixels: int) -> Picture:
+    import nibabel
+
+    is_packed = file.read(2) == b"\x1f\x8b"
+    file.seek(0)
+    stream: Any = gzip.GzipFile(fileobj=file) if is_packed else file
+    start = stream.read(348)
+    if start[344:347] == b"ni1" or start[4:7] == b"ni2":
+        raise Refusal("the header of a NIfTI pair; convert the pair to one .nii file")
+    if start[344:347] != b"n+1" and start[4:7] != b"n+2":
+        raise Refusal("compressed by gzip, and not NIfTI; unpack it first")
+    stream.seek(0)
+    image = (nibabel.Nifti2Image if start[4:7] == b"n+2" else nibabel.Nifti1Image).from_stream(
+        stream
+    )
+    (width, height, depth, times), vector = (*image.shape, 1, 1, 1)[:4], prod(image.shape[4:])
+    sizes = [*[times] * (times > 1), *[depth] * (depth > 1), height, width]
+    check_size(sizes, vector, max_pixels)
+    stored = np.array(image.dataobj.get_unscaled())
+    stream.read()  # gzip checks its sum at the end
+    bands = stored.dtype.names or ()
+    samples = stored.reshape(width, height, depth, times, vector, order="F").transpose(
+        3, 2, 1, 0, 4
+    )
+    samples = structured_to_unstructured(samples) if bands else samples
+    ndim = 2 + (depth > 1)
+    picture = Picture.from_samples(samples.reshape(*sizes, -1), "A" in bands, ndim, int(times > 1))
+    unit = _METRES.get(image.header.get_xyzt_units()[0], _METRES["mm"])
+    steps = [float(step) * unit or nan for step in image.header["pixdim"][ndim:0:-1]]
+    header = Header(image.header, (float(image.dataobj.slope), float(image.dataobj.inter)))
+    return picture.described(nifti=header, spacing=tuple(steps))
+
+
+def write(file: BinaryIO, picture: Picture, suffix: str) -> None:
+    import nibabel
+
+    header, space = picture.metadata.nifti, picture.space
+    old: Any = None if header is None else header.fields
+    bands = () if old is None else old.get_data_dtype().names or ()
+    samples = picture.samples() if "A" in bands else picture.pixels()
+    samples = samples.reshape(-1, *[1, *space][-3:], samples.shape[-1])
+    if len(bands) == samples.shape[-1] and samples.dtype == np.uint8:
+        samples = np.ascontiguousarray(samples).view(old.get_data_dtype())
+    stored = samples.transpose(3, 2, 1, 0, 4)
+    rank = max([len(space), *[axis + 1 for axis, size in enumerate(stored.shape) if size > 1]])
+    shape = stored.shape[:rank]
+    if old is not None and prod(old.get_data_shape()[3:]) == prod(shape[3:]):
+        shape = (*stored.shape[:3], *old.get_data_shape()[3:])[: max(rank, old["dim"][0])]
+    is_wide = isinstance(old, nibabel.Nifti2Header) or max(shape) > _LONGEST_AXIS_OF_VERSION_1
+    kind = nibabel.Nifti2Image if is_wide else nibabel.Nifti1Image
+    affine = _plain_affine(picture) if old is None else None
+    image = kind(stored.reshape(shape, order="F"), affine, old, dtype=stored.dtype)
+    image.header.set_slope_inter(*(1.0, 0.0) if header is None else header.scaling)
+    if old is None:
+        image.header.set_xyzt_units("mm" if picture.metadata.spacing else None)
+    if suffix == ".nii.gz":
+        with gzip.GzipFile("", "wb", 1, file, mtime=0) as stream:
+            image.to_stream(stream)
+    else:
+        image.to_stream(file)
+
+
+def _plain_affine(picture: Picture) -> Any:
+    steps = [step / _METRES["mm"] for step in (picture.metadata.spacing or ())[::-1]]
+    return np.diag([step if isfinite(step) else 1 for step in [*steps, 1, 1, 1, 1][:4]])
+
+
+def objection(picture: Picture) -> str:
+    if picture.values.dtype.name in ("bool", "float16"):
+        return f"{picture.values.dtype.name} values"
+    if picture.frame_axes > 1:
+        return "more than one axis of frames"
+    return "transparency" if is_transparent(picture) and picture.metadata.nifti is None else ""
+
+
+def keeps(picture: Picture) -> list[str]:
+    return ["nifti", "spacing"]

@@ -1,0 +1,88 @@
+"""PNG. Pillow reads the header, but libpng the pixels: Pillow cuts 16-bit colour to 8 bits."""
+
+from __future__ import annotations
+
+import io
+import re
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+
+from pacx.cli.files import pillow
+from pacx.cli.files.picture import Picture, check_size, flat_objection
+
+NAME = "PNG"
+SUFFIXES: tuple[str, ...] = (".png",)
+SIGNATURE = re.compile(rb"\x89PNG")
+
+_HEADER_END = 33  # the signature and the IHDR chunk
+_COLOUR_CHUNKS = (b"gAMA", b"cHRM", b"sRGB", b"cICP")
+
+
+def read(file: BinaryIO, max_pixels: int) -> Picture:
+    import imagecodecs
+    from PIL.PngImagePlugin import PngImageFile
+
+    header = PngImageFile(file)
+    check_size((header.height, header.width), 1, max_pixels)
+    header.verify()
+    file.seek(0)
+    content = file.read()
+    if header.mode == "P":
+        picture = pillow.indexed(PngImageFile(io.BytesIO(content)))
+    else:
+        samples = np.atleast_3d(imagecodecs.png_decode(content))
+        picture = Picture.from_samples(samples, has_alpha=samples.shape[2] in (2, 4))
+    gamma = tuple([chunk for chunk in _leading_chunks(content) if chunk[0] in _COLOUR_CHUNKS])
+    return pillow.described(picture, header).described(gamma=gamma)
+
+
+def _leading_chunks(content: bytes) -> Iterator[tuple[bytes, bytes]]:
+    at = _HEADER_END
+    while (chunk := struct.unpack_from(">I4s", content, at))[1] != b"IDAT":
+        yield chunk[1], content[at + 8 : at + 8 + chunk[0]]
+        at += chunk[0] + 12
+
+
+def write(file: BinaryIO, picture: Picture, suffix: str) -> None:
+    from PIL.PngImagePlugin import putchunk
+
+    content = _encoded(picture)
+    file.write(content[:_HEADER_END])
+    for name, data in _metadata_chunks(picture):  # libpng's wrapper takes none
+        putchunk(file, name, data)
+    file.write(content[_HEADER_END:])
+
+
+def _encoded(picture: Picture) -> bytes:
+    if picture.values.dtype == np.uint8:  # so that the demo needs Pillow alone
+        content = io.BytesIO()
+        pillow.image_of(picture, with_alpha=True).save(content, "PNG")
+        return content.getvalue()
+    import imagecodecs
+
+    return bytes(imagecodecs.png_encode(np.ascontiguousarray(picture.samples())))
+
+
+def _metadata_chunks(picture: Picture) -> Iterator[tuple[bytes, bytes]]:
+    metadata = picture.metadata
+    yield from metadata.gamma
+    if metadata.profile:
+        yield b"iCCP", b"ICC profile\0\0" + zlib.compress(metadata.profile)
+    if metadata.spacing:
+        yield b"pHYs", struct.pack(">IIB", *[round(1 / step) for step in metadata.spacing[::-1]], 1)
+    if exif := pillow.options(picture).get("exif"):
+        yield b"eXIf", exif.removeprefix(b"Exif\0\0")
+
+
+def objection(picture: Picture) -> str:
+    return flat_objection(picture, ("uint8", "uint16"), (1, 3), alpha=True)
+
+
+def keeps(picture: Picture) -> list[str]:
+    palette = ["palette"] * (picture.values.dtype == np.uint8 and picture.alpha is None)
+    spacing = ["spacing"] * pillow.spacing_fits(picture, 1, 2**31 - 1)
+    return ["profile", "gamma", "orientation", "exif", *palette, *spacing]

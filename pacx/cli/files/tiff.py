@@ -1,0 +1,261 @@
+"""TIFF, through tifffile. A stack of pages is a volume, unless the file names its axes."""
+
+from __future__ import annotations
+
+import re
+import sys
+from math import inf, isfinite, nan, prod
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pacx.cli.files import geotiff, ome
+from pacx.cli.files.colours import PHOTOMETRICS
+from pacx.cli.files.picture import (
+    METRES_PER_INCH,
+    ORIENTATION_TAG,
+    Picture,
+    Refusal,
+    check_size,
+    opaque,
+    orientation_of,
+)
+from pacx.cli.files.stacks import Stack, plain_axes
+
+NAME = "TIFF"
+SUFFIXES: tuple[str, ...] = (".tif", ".tiff", ".ome.tif", ".ome.tiff")
+SIGNATURE = re.compile(rb"II[*+]\0|MM\0[*+]")
+
+_PROFILE_TAG, _EXIF_TAG, _MAXIMUM_TAG = 34675, 34665, 281
+_METRES_PER_UNIT = {2: METRES_PER_INCH, 3: 1e-2, 4: 1e-3, 5: 1e-6}
+_OME_DTYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "float32", "float64")
+_LARGEST_PLAIN_FILE = 2**32 - 2**25
+
+
+def read(file: BinaryIO, max_pixels: int) -> Picture:
+    import tifffile
+
+    with tifffile.TiffFile(file) as tiff:
+        if tiff.is_ome:
+            ome.check_siblings(tiff.ome_metadata, Path(file.name))
+        first = tiff.series[0]
+        # Pages written one by one are each a series of their own, and so are a microscope's places.
+        alike = [
+            i for i, s in enumerate(tiff.series) if (s.shape, s.dtype) == (first.shape, first.dtype)
+        ]
+        stack, page = _stack(tiff, alike), first.keyframe
+        frames, space, others = ([stack.shape[i] for i in axes] for axes in stack.roles())
+        check_size(frames + space, prod(others), max_pixels)
+        _check_complete([page for i in alike for page in tiff.series[i].pages])
+        samples = stack.to_samples(np.stack([tiff.series[i].asarray() for i in alike]))
+        picture = _described(_interpreted(samples, page, stack), page, stack)
+        if len(alike) < len(tiff.series):
+            picture = picture.without("its pictures of other sizes or types")
+        if len(first.levels) > 1:
+            picture = picture.without("its reduced copies")
+        if tiff.is_ome and stack.ome is None:
+            picture = picture.without("its OME metadata, which is in another file")
+        return picture.without("its EXIF data") if _EXIF_TAG in page.tags else picture
+
+
+def _stack(tiff: Any, alike: list[int]) -> Stack:
+    series = tiff.series[0]
+    page, is_ome = series.keyframe, series.kind == "ome"
+    stack = Stack(("R" if is_ome else "Q") + series.axes, (len(alike), *series.shape))
+    if is_ome:
+        return stack._replace(ome=ome.only_images(tiff.ome_metadata, alike), colormap=page.colormap)
+    if page.is_imagej:
+        resolution = page.resolution if all(0 < r < inf for r in page.resolution) else None
+        axes = "Q" + re.sub("[IQ]", "Z", series.axes)
+        fields = dict(tiff.imagej_metadata)
+        return Stack(axes, stack.shape, fields, resolution=resolution, colormap=page.colormap)
+    return stack
+
+
+def _check_complete(pages: list[Any]) -> None:
+    if absent := sum(page is None for page in pages):
+        raise Refusal(f"{absent} of its {len(pages)} planes are missing")
+    for page in pages:
+        if np.add(page.dataoffsets, page.databytecounts).max() > page.parent.filehandle.size:
+            raise ValueError(f"{page.parent.filename} ends before its pixels do")
+
+
+def _interpreted(samples: NDArray[Any], page: Any, stack: Stack) -> Picture:
+    from tifffile import EXTRASAMPLE
+
+    (frames, space, _), metadata = stack.roles(), dict[str, Any]()
+    photometric, bits = getattr(page.photometric, "name", "").lower(), page.bitspersample
+    if photometric == "palette" and samples.shape[-1] == 1 and stack.colormap is None:
+        colours = page.colormap.T
+        metadata["palette"] = (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
+        samples = samples.astype(np.uint8) if samples.dtype == bool else samples
+    elif samples.dtype == bool:
+        samples = np.where(samples == (photometric != "miniswhite"), np.uint8(255), np.uint8(0))
+    else:
+        if isinstance(bits, int) and bits < 8 and samples.dtype == np.uint8:
+            samples = (samples * (255 / (2**bits - 1))).round().astype(np.uint8)
+        elif isinstance(bits, int) and bits < 8 * samples.itemsize and samples.dtype.kind == "u":
+            metadata["maximum"] = 2**bits - 1
+        if photometric in PHOTOMETRICS:
+            metadata["photometric"] = photometric
+            samples = _with_signs_flipped(samples) if photometric == "cielab" else samples
+        elif photometric == "ycbcr" and not page.jpegtables and page.compression not in (6, 7):
+            samples = _from_ycbcr(samples)
+    last = page.extrasamples[-1] if page.extrasamples else None
+    has_alpha = last in (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
+    has_alpha &= samples.shape[-1] == page.samplesperpixel
+    if has_alpha and last == EXTRASAMPLE.ASSOCALPHA:
+        samples = _unmultiplied(samples)
+    return Picture.from_samples(samples, has_alpha, len(space), len(frames)).described(**metadata)
+
+
+def _described(picture: Picture, page: Any, stack: Stack) -> Picture:
+    spacing = stack.spacing()
+    metres = _METRES_PER_UNIT.get(page.resolutionunit)
+    if (
+        metres
+        and not isfinite(spacing[-1])
+        and all(0 < r < inf and r != 1 for r in page.resolution)
+    ):
+        spacing = (*spacing[:-2], *[metres / dots for dots in page.resolution[::-1]])
+    return picture.described(
+        profile=page.tags.valueof(_PROFILE_TAG),
+        nodata=geotiff.nodata_of(page),
+        spacing=spacing if any(map(isfinite, spacing)) else None,
+        orientation=orientation_of(page.tags.valueof(ORIENTATION_TAG)),
+        geo=geotiff.Tags.of(page),
+        stack=stack if stack.is_named else None,
+    )
+
+
+def _with_signs_flipped(samples: NDArray[Any]) -> NDArray[Any]:
+    """CIELAB stores a and b as signed numbers in unsigned samples. This toggles an offset."""
+    flipped = samples.copy()
+    if samples.dtype.kind == "u":
+        flipped[..., 1:3] ^= 1 << 8 * samples.itemsize - 1
+    return flipped
+
+
+def _from_ycbcr(samples: NDArray[Any]) -> NDArray[Any]:
+    from PIL import Image
+
+    if samples.dtype != np.uint8 or samples.shape[-1] != 3:
+        raise Refusal("holds YCbCr of other than three 8-bit samples; convert it to RGB")
+    image = Image.frombytes("YCbCr", (samples.size // 3, 1), samples.tobytes())
+    return np.asarray(image.convert("RGB")).reshape(samples.shape)
+
+
+def _unmultiplied(samples: NDArray[Any]) -> NDArray[Any]:
+    alpha, full = samples[..., -1:], opaque(samples)
+    colours = samples[..., :-1] / np.where(alpha > 0, alpha / full, 1)
+    if samples.dtype.kind != "f":
+        colours = colours.round().clip(None, full)
+    return np.concatenate([colours.astype(samples.dtype), alpha], axis=-1)
+
+
+def write(file: BinaryIO, picture: Picture, suffix: str) -> None:
+    import tifffile
+
+    samples, stack = picture.samples(), picture.metadata.stack
+    if picture.metadata.photometric == "cielab":
+        samples = _with_signs_flipped(samples)
+    if stack is None:
+        axes = plain_axes(picture, samples.shape[-1])
+        series = (samples if "S" in axes else samples[..., 0])[None]
+    else:
+        axes, series = stack.axes[1:], stack.to_stored(samples)
+    options = _colour_options(picture, axes, series.shape[1:]) | _tag_options(picture)
+    is_imagej, has_xml = bool(stack and stack.imagej), bool(stack and stack.ome)
+    wants_ome = suffix.startswith(".ome") or (stack is None and _has_depth(picture))
+    new_ome = wants_ome and not has_xml and _fits_ome(picture)
+    fields: dict[str, Any] | None = {"axes": axes} if stack or picture.frame_axes else {}
+    if new_ome:
+        steps = zip("XYZ", (picture.metadata.spacing or ())[::-1], strict=False)
+        fields = {"axes": axes, **{f"PhysicalSize{a}": s * 1e6 for a, s in steps if isfinite(s)}}
+    elif is_imagej:
+        fields = {**_ascii(stack.imagej), "axes": axes}
+        options |= {"resolution": stack.resolution} if stack.resolution else {}
+        options |= {"resolutionunit": "none"}
+    elif has_xml:
+        fields, sizes = None, dict(zip(axes, series.shape[1:], strict=True))
+        pages = prod(size for axis, size in sizes.items() if axis not in "YXS")
+        options["description"] = ome.for_one_file(stack.ome, pages, "<>"[sys.byteorder == "big"])
+    is_imagej &= not new_ome
+    is_big = samples.nbytes > _LARGEST_PLAIN_FILE and not is_imagej
+    with tifffile.TiffWriter(file, bigtiff=is_big, imagej=is_imagej, ome=new_ome) as writer:
+        for each in series:
+            writer.write(each, metadata=fields and dict(fields), **options)
+            options.pop("description", None)
+
+
+def _colour_options(picture: Picture, axes: str, shape: tuple[int, ...]) -> dict[str, Any]:
+    metadata, count = picture.metadata, shape[axes.index("S")] if "S" in axes else 1
+    has_alpha = picture.alpha is not None
+    photometric = metadata.photometric or ("rgb" if count - has_alpha == 3 else "minisblack")
+    colours = {"minisblack": 1, "miniswhite": 1, "separated": 4}.get(photometric, 3)
+    extras = ["unspecified"] * (count - has_alpha - colours) + ["unassalpha"] * has_alpha
+    options: dict[str, Any] = {"photometric": photometric, "extrasamples": extras or None}
+    if count > 1:
+        options["planarconfig"] = "contig" if axes.endswith("S") else "separate"
+    if metadata.palette is not None:
+        colormap = np.zeros((3, opaque(picture.values) + 1), np.uint16)
+        colormap[:, : len(metadata.palette)] = metadata.palette[:, :3].T * np.uint16(257)
+        options |= {"photometric": "palette", "colormap": colormap}
+    elif metadata.stack and metadata.stack.colormap is not None:
+        options |= {"photometric": None, "colormap": metadata.stack.colormap}
+    return options
+
+
+def _tag_options(picture: Picture) -> dict[str, Any]:
+    metadata = picture.metadata
+    tags = [] if metadata.geo is None else metadata.geo.for_tifffile()
+    if metadata.profile:
+        tags.append((_PROFILE_TAG, 7, len(metadata.profile), metadata.profile, True))
+    if metadata.nodata is not None:
+        tags.append((geotiff.NODATA_TAG, "s", 0, f"{metadata.nodata:.17g}", True))
+    if metadata.orientation != 1:
+        tags.append((ORIENTATION_TAG, "H", 1, metadata.orientation, True))
+    if metadata.maximum:
+        tags.append((_MAXIMUM_TAG, "H", 1, metadata.maximum, True))
+    options: dict[str, Any] = {"extratags": tags}
+    down, across = (metadata.spacing or (nan, nan))[-2:]
+    if all(1e-9 < METRES_PER_INCH / step < 2**32 for step in (down, across)):
+        resolution = (METRES_PER_INCH / across, METRES_PER_INCH / down)
+        options |= {"resolution": resolution, "resolutionunit": "inch"}
+    return options
+
+
+def _ascii(fields: dict[str, Any]) -> dict[str, Any]:
+    """ImageJ's description spells other letters as Java does. Capitalised fields are not in it."""
+
+    def escaped(text: str) -> str:
+        return re.sub(r"[^\0-\x7f]", lambda letter: f"\\u{ord(letter[0]):04X}", text)
+
+    return {
+        name: escaped(value) if isinstance(value, str) and name.islower() else value
+        for name, value in fields.items()
+    }
+
+
+def _has_depth(picture: Picture) -> bool:
+    """Whether the distance between its slices is known, for which plain TIFF has no tag."""
+    return picture.ndim == 3 and isfinite((picture.metadata.spacing or (nan,))[0])
+
+
+def _fits_ome(picture: Picture) -> bool:
+    is_plain = picture.frame_axes <= 1 and picture.metadata.palette is None
+    return is_plain and picture.values.dtype.name in _OME_DTYPES
+
+
+def objection(picture: Picture) -> str:
+    return "bool values" if picture.values.dtype == bool else ""
+
+
+def keeps(picture: Picture) -> list[str]:
+    stack, maximum = picture.metadata.stack, picture.metadata.maximum or 0
+    has_stack = stack is not None and stack.holds(picture.samples())
+    kept = ["palette", "photometric", "profile", "nodata", "orientation", "geo"]
+    kept += ["spacing"] * (has_stack or not _has_depth(picture) or _fits_ome(picture))
+    return kept + ["stack"] * has_stack + ["maximum"] * (maximum < 2**16)

@@ -11,6 +11,7 @@
 constexpr int CHANNELS = 256;    // of one head
 constexpr int LANES = 1;         // or 4
 constexpr bool VECTORS = false;  // every unit lies in memory as one, and is aligned
+constexpr bool WIDENED = true;   // shared memory holds a unit of halves as two of floats
 constexpr bool MASKED = false;
 #endif
 
@@ -47,7 +48,8 @@ template <class T> struct Channels {
     return y * Index(image.stride[1]) + x * Index(image.stride[2]);
   }
   DEVICE T* at(Index offset, int stage, int c = 0) const {
-    return first + (offset + (stage * STAGE + c) * (VECTORS ? 1 : Index(image.channel)));
+    const Index step = VECTORS ? 1 : Index(image.channel);
+    return first + (offset + stage * STAGE * step) + Field(step) * c;
   }
 
   template <class S = Stored>
@@ -97,11 +99,12 @@ struct Fetched {
 // ROWS by COLUMNS pixels of a picture in shared memory, twice: one stage is written while the one
 // before is still read. A row takes the room of PITCH pixels.
 template <int ROWS, int COLUMNS, int PITCH = COLUMNS> struct Patch {
+  static constexpr int PIECES = 1 + WIDENED, PIECE = ROWS * PITCH * LANES;
   static constexpr int UNITS = ROWS * COLUMNS * LANES, TURNS = (UNITS + THREADS - 1) / THREADS;
   const Channels<const Stored>& picture;
   Index offsets[TURNS];
-  bool held[TURNS];
-  Fetched fetched[TURNS];
+  bool held[TURNS] = {};
+  Fetched fetched[TURNS] = {};
 
   // source(row, column) is the pixel to hold there. Zeros stand where it is no cell.
   template <class F>
@@ -109,7 +112,9 @@ template <int ROWS, int COLUMNS, int PITCH = COLUMNS> struct Patch {
     for_each_turn([&](int turn, int row, int column) {
       const Point from = source(row, column);
       held[turn] = is_cell(from);
-      offsets[turn] = held[turn] ? picture.offset(from.y, from.x) : 0;
+      offsets[turn] = picture.offset(from.y, from.x);
+      if (!held[turn]) UNROLL for (int piece = 0; piece < 2 * PIECES; ++piece)
+        store_shared(at(0, row, column) + piece * PIECE, Unit{});
     });
   }
 
@@ -122,22 +127,39 @@ template <int ROWS, int COLUMNS, int PITCH = COLUMNS> struct Patch {
 
   // This thread's unit of a pixel.
   static DEVICE Unit* at(int stage, int row, int column) {
-    const int pixel = (stage % 2 * ROWS + row) * PITCH + column;
-    return reinterpret_cast<Unit*>(shared_memory()) + pixel * LANES + channel_lane();
+    Unit* units = reinterpret_cast<Unit*>(shared_memory()) + stage % 2 * PIECES * PIECE;
+    return units + (row * PITCH + column) * LANES + channel_lane();
+  }
+
+  // The channels of the pixel that is so far from `corner`.
+  static DEVICE void read(const Unit* corner, int down, int right, float (&values)[UNIT]) {
+    Unit pieces[PIECES];
+    UNROLL for (int piece = 0; piece < PIECES; ++piece)
+      pieces[piece] = load_shared<Unit>(corner + (down * PITCH + right) * LANES + piece * PIECE);
+    EACH_CHANNEL(c)
+      values[c] = WIDENED ? __uint_as_float(pieces[c / 4][c % 4]) : channel_of(pieces[0], c);
+  }
+
+  static DEVICE void write(Unit* to, const Fetched& from, bool is_held) {
+    UNROLL for (int piece = 0; piece < PIECES; ++piece) {
+      Unit unit;
+      UNROLL for (int w = 0; w < 4; ++w)
+        unit[w] = WIDENED ? __float_as_uint(from[4 * piece + w]) : from.word(w);
+      if (is_held) store_shared(to + piece * PIECE, unit);
+    }
   }
 
   // Calls work(stage, prefetch) for each from `first` to `end`, once the patch holds it. It must
   // call prefetch() early: that starts the next stage's loads, and also(stage) for any others.
   template <class Fetch, class Work> DEVICE void stream(int first, int end, Fetch also, Work work) {
     const auto fetch = [&](int stage) {
-      for_each_turn([&](int i, int, int) { fetched[i].fetch(picture, offsets[i], stage); });
+      UNROLL for (int turn = 0; turn < TURNS; ++turn)
+        if (held[turn]) fetched[turn].fetch(picture, offsets[turn], stage);
     };
     fetch(first), also(first);
     ROLLED for (int stage = first; stage < end; ++stage) {
       for_each_turn([&](int turn, int row, int column) {
-        Unit unit;
-        UNROLL for (int w = 0; w < 4; ++w) unit[w] = held[turn] ? fetched[turn].word(w) : 0;
-        store_shared(at(stage, row, column), unit);
+        write(at(stage, row, column), fetched[turn], held[turn]);
       });
       __syncthreads();  // this stage has been written, and the one before has been read
       work(stage, [&] { if (stage + 1 < end) fetch(stage + 1), also(stage + 1); });

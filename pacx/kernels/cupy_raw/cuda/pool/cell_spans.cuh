@@ -81,10 +81,9 @@ struct Span : Block {
     });
   }
 
-  DEVICE Unit tap_unit(int stage, int t) const {
+  DEVICE void read_tap(int stage, int t, float (&values)[UNIT]) const {
     const Unit* corner = InputPatch::at(stage, y.start - y.origin, x.start - x.origin);
-    constexpr int PITCH = TILE.x + WINDOW.x - 1;
-    return load_shared<Unit>(corner + (t / WINDOW.x * PITCH + t % WINDOW.x) * LANES);
+    InputPatch::read(corner, t / WINDOW.x, t % WINDOW.x, values);
   }
 
   // One output's K; or its logits, which are minus infinity at absent taps.

@@ -35,8 +35,9 @@ pool_cells_tiled(Cells cells, Tiling tiling, Parts parts, Image<const Stored> x,
     prefetch();
     float sums[OWN][UNIT] = {};
     EACH_TAP(t) {
-      const Unit unit = span.tap_unit(stage, t);
-      EACH_CHANNEL(c) EACH_OWN(o) sums[o][c] += k[o][t] * channel_of(unit, c);
+      float inputs[UNIT];
+      span.read_tap(stage, t, inputs);
+      EACH_CHANNEL(c) EACH_OWN(o) sums[o][c] += k[o][t] * inputs[c];
     }
     UNROLL for (int o = 0; o < OWN; o += 1 + PAIRS) if (span.owns(o)) {
       const Index offset = result.offset(span.output(o).y, span.output(o).x);

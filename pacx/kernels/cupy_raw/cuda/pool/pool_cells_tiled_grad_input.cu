@@ -70,9 +70,10 @@ pool_cells_tiled_grad_input(Cells cells, Tiling tiling, Image<const Real> mask,
     float sums[4][UNIT] = {}, totals[UNIT];
     UNROLL for (int down = 0; down < HOMES_Y; ++down)
       UNROLL for (int right = 0; right < HOMES_X; ++right) {
-        const Unit unit = load_shared<Unit>(first + 2 * (down * PITCH + right) * LANES);
+        float grad[UNIT];
+        OutputPatch::read(first, 2 * down, 2 * right, grad);
         for_each_reader(down, right, [&](int i, Point t) {
-          EACH_CHANNEL(c) sums[i][c] += k[i][t.y][t.x] * channel_of(unit, c);
+          EACH_CHANNEL(c) sums[i][c] += k[i][t.y][t.x] * grad[c];
         });
       }
     EACH_CHANNEL(c) {

@@ -39,8 +39,9 @@ pool_cells_tiled_grad_kernel(Cells cells, Tiling tiling, Parts parts, Image<cons
     EACH_OWN(o) EACH_CHANNEL(c) grad[o][c] = next[o][c];
     prefetch();
     EACH_TAP(t) {
-      const Unit unit = span.tap_unit(stage, t);
-      EACH_CHANNEL(c) EACH_OWN(o) match[o][t] += grad[o][c] * channel_of(unit, c);
+      float inputs[UNIT];
+      span.read_tap(stage, t, inputs);
+      EACH_CHANNEL(c) EACH_OWN(o) match[o][t] += grad[o][c] * inputs[c];
     }
   });
 

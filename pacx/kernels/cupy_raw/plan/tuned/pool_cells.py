@@ -170,6 +170,8 @@ class TiledPooling(CellPooling):
             "SPAN": span,
             "TILE": tile,
             "NORMALIZE": self.from_logits and self.builder.problem.options.normalize,
+            # Widening at each read costs an instruction, and before, twice the shared memory read.
+            "WIDENED": prod(span) == 4 and self.unit == 8 and self.channels > 4,
             "BLOCKS": 2 if is_light else 1,
         }
         pixels = prod(n + window - 1 for n, window in zip(tile, band.geometry.window, strict=True))
@@ -190,12 +192,14 @@ class TiledPooling(CellPooling):
         share = ceil_div(stages, ceil_div(MIN_BLOCKS, blocks)) if can_split else stages
         splits = ceil_div(stages, share)
         common = {"CHANNELS": self.channels, "LANES": self.lanes, "FROM_LOGITS": self.from_logits}
+        constants = {**self.constants(band), **common, "WIDENED": False, **constants}
+        pieces = 2 if constants["WIDENED"] else 1
         self.builder.launch(
             name,
             blocks * splits,
             (band.argument(), (*tiles, splits, share, self.heads), *arguments),
-            {**self.constants(band), **common, **constants},
-            2 * patch_pixels * self.lanes * VECTOR_BYTES,
+            constants,
+            2 * pieces * patch_pixels * self.lanes * VECTOR_BYTES,
             THREADS,
             Stored=self.builder.stored,
         )

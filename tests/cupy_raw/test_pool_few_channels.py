@@ -39,6 +39,8 @@ LAYERS = {
     "the most planes": (call((1, 4, 9, 36), (1, 8), 5, channels_last=True), "float32", BOTH),
     "a wide window": (call((1, 1, 20, 40), (1, 1), (15, 21)), "float32", BOTH),
     "one pixel": (call((3, 3, 1, 1), (3, 3), 5), "float32", BOTH),
+    "less padding": (call((2, 2, 5, 12, 37), (2, 1), 3, padding=(0, 1, 0)), "float32", BOTH),
+    "a reflected border": (call((1, 3, 33, 30), (1, 3), 9, border="reflect"), "bfloat16", BOTH),
     "less padding and a weight": (
         call((1, 3, 40, 41), (1, 2), 5, padding=(0, 1), shapes={"weight": (5, 5)}),
         "float32",
@@ -90,13 +92,20 @@ def test_the_guides_unit_does_not_matter(unit):
 
 
 @pytest.mark.parametrize("name", ["x", "guide"])
-@pytest.mark.parametrize("normalize", [True, pytest.param(False, marks=exhaustive)])
-def test_a_nan_reaches_what_it_reaches_in_the_reference(name, normalize):
+@pytest.mark.parametrize(
+    ("options", "reached"),
+    [
+        ({}, 9 + 4),
+        ({"padding": 0}, 9 + 1),
+        pytest.param({"normalize": False}, 9 + 4, marks=exhaustive),
+    ],
+)
+def test_a_nan_reaches_what_it_reaches_in_the_reference(name, options, reached):
     def edit(arguments):
         arguments[name][0, 1, 4, 31] = arguments[name][0, 0, -1, -1] = np.nan
-        arguments["normalize"] = normalize
+        arguments |= options
 
-    assert np.isnan(on_machine(PICTURE, edit)["y"]).any(axis=1).sum() == 9 + 4
+    assert np.isnan(on_machine(PICTURE, edit)["y"]).any(axis=1).sum() == reached
 
 
 @pytest.mark.parametrize("distance", [5, 14, 300, 1e25])

@@ -15,7 +15,7 @@ constexpr int STAGED_PLANES = 7;
 
 constexpr int QUAD = 4;
 constexpr int PLANE_CELLS = PATCH.z * PATCH.y * PATCH.x;
-constexpr int MOST_IN_FLIGHT = 84;  // values that a thread loads before it stages the first
+constexpr int MOST_IN_FLIGHT = 64;  // values that a thread loads before it stages the first
 
 using Quad = Packet<float, QUAD>;
 

@@ -1,5 +1,5 @@
-// All of backward in one gather, for "same" padding. There pixels i and j weigh each other by the
-// same A, so the thread that owns i takes both directions of each pair, and writes
+// All of backward in one gather. Inputs i and j weigh each other by the same A, and one that is no
+// output's center has no share. So the thread that owns i takes each pair both ways, and writes
 //
 //     grad_x[c,i] = sum(j) A * share[c,j]
 //     slope = A * (sum(c) (share[c,i] * x[c,j] + share[c,j] * x[c,i]) - level[i] - level[j])
@@ -52,6 +52,7 @@ RESIDENT_KERNEL(RESIDENT) pool_few_channels_grad(
     if (SLOPES && NORMALIZE) load_middle(cell, LEVEL, level);
 
     float sum[CHANNELS][QUAD] = {}, pull[GUIDE_CHANNELS][QUAD] = {};
+    float own_spread[GUIDE_CHANNELS][QUAD] = {}, own_reach[3][QUAD] = {};
     for_each_tap<PLANES>(cell, center, metric, [&](const Tap<PLANES>& tap) {
       const int j = tap.pixel;
       const float a = fast_exp2(tap.exponent);
@@ -63,14 +64,19 @@ RESIDENT_KERNEL(RESIDENT) pool_few_channels_grad(
           slope = fmaf(share[c][j], tap.cell[X + c], fmaf(tap.cell[SHARE + c], input[c][j], slope));
         slope *= a;
         EACH_GUIDE_CHANNEL(g) pull[g][j] = fmaf(slope, tap.e[g], pull[g][j]);
-        if (GRAD_SIGMAS && j < count) {
-          EACH_GUIDE_CHANNEL(g)
-            spread[g] = fmaf(slope * tap.e[g] * metric.inverse_sigma[g], tap.e[g], spread[g]);
-          EACH_SPATIAL_AXIS(a) reach[a] = fmaf(slope, tap.offset[a] * tap.offset[a], reach[a]);
+        EACH_GUIDE_CHANNEL(g) {
+          const float tension = slope * tap.e[g] * metric.inverse_sigma[g];
+          own_spread[g][j] = fmaf(tension, tap.e[g], own_spread[g][j]);
         }
+        EACH_SPATIAL_AXIS(axis)
+          own_reach[axis][j] = fmaf(slope, tap.offset[axis] * tap.offset[axis], own_reach[axis][j]);
       }
     });
 
+    EACH_PIXEL(j) if (GRAD_SIGMAS && j < count) {
+      EACH_GUIDE_CHANNEL(g) spread[g] += own_spread[g][j];
+      EACH_SPATIAL_AXIS(a) reach[a] += own_reach[a][j];
+    }
     if (GRAD_X) Channels<Stored, CHANNELS>(grad_x, tile).store(i, count, sum);
     EACH_GUIDE_CHANNEL(g) EACH_PIXEL(j)
       pull[g][j] = pull[g][j] * metric.inverse_sigma[g] * metric.inverse_sigma[g];

@@ -6,12 +6,14 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from pacx.kernels.cupy_raw.plan.adapt import GuideStage
-from pacx.kernels.cupy_raw.plan.arguments import Layout, partials, pointer
+from pacx.affinity import Gaussian
+from pacx.kernels.cupy_raw.plan import affinity
+from pacx.kernels.cupy_raw.plan.arguments import Box, View, partials, pointer
 from pacx.kernels.cupy_raw.plan.builder import MAX_GRID_X, Builder
 from pacx.kernels.cupy_raw.plan.gradients import Gradient
 from pacx.kernels.cupy_raw.plan.schedule import WARP, Argument, Constants, Triple, ceil_div
 from pacx.kernels.cupy_raw.plan.variant import Sample, Variant
+from pacx.spec.geometry import Geometry
 
 QUAD, CELL_BYTES, RESERVED_BYTES = 4, 4, 1024
 # By rank, from the least halo for each pixel to the most. No choice depends on a picture's size.
@@ -21,6 +23,7 @@ MOST_PLANES = 18  # more would spill registers
 # The most planes that a thread has registers for, its block's threads, and the blocks that share a
 # multiprocessor. Two or more let one compute while another stages.
 CREWS = ((9, 256, 2), (11, 128, 3), (MOST_PLANES, 128, 2), (MOST_PLANES, 256, 1))
+SIGMA_PLANES = 3  # the sigmas' gradients take about as many registers as this many planes
 WIDEST_WINDOW = 21  # a line's taps are unrolled
 UNROLLED_STEPS = 200  # taps times planes, in one turn of the loop
 # A sigma within this factor of one may divide the sum of squares, which then neither overflows nor
@@ -51,14 +54,13 @@ def serves(builder: Builder) -> bool:
         return (
             (problem.options.normalize or not problem.masked)
             and (problem.heads == 1 or "output_mask" not in given)
-            and pooling.block(pooling.forward_planes) is not None
+            and pooling.means_block is not None
         )
-    # Backward needs a symmetric K. It asks what could be wanted, not what is, so that a gradient's
-    # bits are always the same.
+    # A mask or a weight breaks the symmetry that backward needs.
     return (
         given.isdisjoint(("mask", "weight"))
-        and all(axis.pad == axis.middle for axis in axes)
-        and pooling.block(pooling.backward_planes) is not None
+        and (problem.options.normalize or all(axis.pad == axis.middle for axis in axes))
+        and None not in (pooling.means_block, pooling.gather_block)
     )
 
 
@@ -78,6 +80,9 @@ class _Block(NamedTuple):
     def shared_bytes(self) -> int:
         return self.planes * prod(self.patch) * CELL_BYTES
 
+    def tiles(self, geometry: Geometry) -> Triple:
+        return tuple(map(ceil_div, geometry.output, self.tile))
+
 
 class _Pooling:
     def __init__(self, builder: Builder) -> None:
@@ -86,19 +91,12 @@ class _Pooling:
         self.geometry, self.normalize = problem.geometry.lifted(), problem.options.normalize
         self.channels = problem.in_channels // problem.heads
         self.guide_channels = problem.guide_channels // problem.heads
-        self.forward_planes = self.guide_channels + self.channels + self.normalize
-        self.backward_planes = self.forward_planes + self.channels + self.normalize
-
-    def block(self, planes: int) -> _Block | None:
-        """The first crew that has room for a tile, with the largest that fits."""
-        problem, room = self.builder.problem, self.builder.target.shared_bytes + RESERVED_BYTES
-        for (most, threads, resident), tile in product(CREWS, TILES[self.builder.rank]):
-            z, y, x = (n + k - 1 for n, k in zip(tile, self.geometry.window, strict=True))
-            block = _Block(tile, (z, y, ceil_div(x, QUAD) * QUAD), planes, threads, resident)
-            if planes <= most and resident * (block.shared_bytes + RESERVED_BYTES) <= room:
-                blocks = problem.batch * problem.heads * prod(self._tiles(block))
-                return block if blocks <= MAX_GRID_X else None
-        return None
+        planes = self.guide_channels + self.channels + self.normalize
+        self.means_block = self._block(planes, planes)
+        # It goes by what could be wanted, not by what is, so that a gradient's bits never change.
+        planes += self.channels + self.normalize
+        learned = SIGMA_PLANES * (not builder.arrays.keys().isdisjoint(SIGMAS))
+        self.gather_block = self._block(planes, max(planes, min(planes + learned, MOST_PLANES)))
 
     def forward(self) -> None:
         results = [self.builder.view(name).image() for name in ("y", "output_mask")]
@@ -106,14 +104,12 @@ class _Pooling:
 
     def backward(self) -> None:
         builder, heads, sigmas = self.builder, self.builder.problem.heads, self._sigmas()
-        shares = builder.view("grad_y")
-        if self.normalize:
-            grad_y, shares = shares, self._shares().view(builder.rank)
-            self._means("pool_few_channels_shares", sigmas, grad_y.image(), shares.image())
-
-        block = self.block(self.backward_planes)
+        shares = self._shares(sigmas) if self.normalize else builder.view("grad_y")
+        # The gather runs over the inputs, of which only those that are centers have shares.
+        axes = [axis._replace(output=axis.input, pad=axis.middle) for axis in self.geometry.axes]
+        geometry, block = Geometry(tuple(axes)), self.gather_block
         assert block
-        rows = builder.problem.batch * prod(self._tiles(block)) * block.threads // WARP
+        rows = builder.problem.batch * prod(block.tiles(geometry)) * block.threads // WARP
         tables = {
             name: builder.scratch(f"{name} partials", (rows, heads * columns))
             for name, columns in zip(SIGMAS, (self.guide_channels, 3), strict=True)
@@ -124,6 +120,7 @@ class _Pooling:
         self._launch(
             "pool_few_channels_grad",
             block,
+            geometry,
             [
                 sigmas,
                 *[view.image() for view in images],
@@ -145,40 +142,54 @@ class _Pooling:
             else:
                 builder.total(table, result)
 
-    def _shares(self) -> Layout:
-        """With lines of whole quads, so that every store is wide."""
-        problem = self.builder.problem
-        *outer, width = shape = (
-            problem.batch,
-            problem.heads * (self.channels + 1),
-            *problem.geometry.output,
-        )
-        padded = self.builder.scratch("shares", (*outer, ceil_div(width, QUAD) * QUAD))
-        return padded._replace(shape=shape)
+    def _block(self, planes: int, in_registers: int) -> _Block | None:
+        """The first crew that has room for a tile, with the largest that fits."""
+        problem, room = self.builder.problem, self.builder.target.shared_bytes + RESERVED_BYTES
+        for (most, threads, resident), tile in product(CREWS, TILES[self.builder.rank]):
+            z, y, x = (n + k - 1 for n, k in zip(tile, self.geometry.window, strict=True))
+            block = _Block(tile, (z, y, ceil_div(x, QUAD) * QUAD), planes, threads, resident)
+            if in_registers <= most and resident * (block.shared_bytes + RESERVED_BYTES) <= room:
+                tiles = prod(map(ceil_div, self.geometry.input, tile))
+                return block if problem.batch * problem.heads * tiles <= MAX_GRID_X else None
+        return None
 
     def _sigmas(self) -> Argument:
-        stage = GuideStage(self.builder)
-        return stage.guide.parameters[:6]
+        return tuple([field for name in SIGMAS for field in affinity.parameter(self.builder, name)])
+
+    def _shares(self, sigmas: Argument) -> View:
+        """Each output's lie at its center. Lines hold whole quads, so that stores can be wide."""
+        builder, geometry = self.builder, self.geometry
+        channels = builder.problem.heads * (self.channels + 1)
+        *outer, width = shape = (builder.problem.batch, channels, *geometry.input)
+        array = builder.scratch("shares", (*outer, ceil_div(width, QUAD) * QUAD))
+        shares = array._replace(shape=shape).view(3)
+        margins = tuple([axis.middle - axis.pad for axis in geometry.axes])
+        if any(margins):
+            builder.zero(array)
+        centers = shares.cropped(Box(0, margins, geometry.output))
+        grad_y = builder.view("grad_y")
+        self._means("pool_few_channels_shares", sigmas, grad_y.image(), centers.image())
+        return shares
 
     def _means(self, name: str, sigmas: Argument, *results: Argument) -> None:
         builder, weight = self.builder, self.builder.arrays.get("weight")
         images = [field for name in ("guide", "mask", "x") for field in builder.view(name).image()]
         constants = {"MASKED": builder.problem.masked, "WEIGHTED": bool(weight)}
         arguments = [(*images, *pointer(weight), *sigmas), *results]
-        block = self.block(self.forward_planes)
-        assert block
-        self._launch(name, block, arguments, constants)
+        assert self.means_block
+        self._launch(name, self.means_block, self.geometry, arguments, constants)
 
     def _launch(
         self,
         name: str,
         block: _Block,
+        geometry: Geometry,
         arguments: list[Argument],
         constants: Constants,
         **types: str,
     ) -> None:
-        builder, problem, geometry = self.builder, self.builder.problem, self.geometry
-        tiles, window = self._tiles(block), geometry.window
+        builder, problem = self.builder, self.builder.problem
+        tiles, window = block.tiles(geometry), geometry.window
         padding = [axis.pad for axis in geometry.axes]
         radixes = [field for count in (problem.heads, *tiles) for field in _radix(count)]
         frame = (*radixes, *geometry.input, *geometry.output, *padding)
@@ -208,9 +219,6 @@ class _Pooling:
             **types,
         )
 
-    def _tiles(self, block: _Block) -> Triple:
-        return tuple(map(ceil_div, self.geometry.output, block.tile))
-
 
 def _lines_unrolled(window: Triple, planes: int) -> int:
     _, lines, taps = window
@@ -235,7 +243,7 @@ VARIANT = Variant(
     serves,
     plan,
     samples=(
-        _sample(3, (9, 40), 5, normalize=True),
+        _sample(3, (9, 40), 5, normalize=True, affinity=Gaussian(0.8, 2.0)),
         _sample(1, (3, 5, 36), 3, normalize=True)._replace(precisions=("float32",)),
         _sample(2, (5, 12), 3)._replace(precisions=("float16",), channels_last=True),
     ),

@@ -19,7 +19,7 @@ from pacx.kernels.cupy_raw.plan.schedule import (
 )
 from pacx.kernels.cupy_raw.run import source
 from pacx.kernels.cupy_raw.run.binding import Binding
-from pacx.kernels.driver import entered
+from pacx.kernels.driver import entered, probe
 
 LEGACY_STREAM = 1  # the default stream by name: CuPy can be set to read 0 as another one
 SCRATCH_ALIGNMENT = 256  # as if each scratch array had an allocation of its own
@@ -32,9 +32,10 @@ def _cupy() -> Any:
     return importlib.import_module("cupy")
 
 
-@cache
 def capability(ordinal: int) -> int:
-    return int(_cupy().cuda.Device(ordinal).compute_capability)
+    """Asking CuPy would make a context on cuda:0."""
+    major, minor = probe().cards[ordinal].capability
+    return 10 * major + minor
 
 
 class Launcher:

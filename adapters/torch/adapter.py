@@ -11,9 +11,12 @@ from torch import Tensor
 
 from pacx.adapters.base import Adapter, Description
 from pacx.adapters.torch import autograd, formula, tensors
+from pacx.adapters.torch.arguments import check_tensor
 from pacx.adapters.torch.operators import flops  # noqa: F401  (it registers itself)
 from pacx.kernels.contract import Device
-from pacx.spec.problem import Array, Call
+from pacx.settings import chosen_backend
+from pacx.spec.checks.arguments import check_call
+from pacx.spec.problem import Array, Call, Operator
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -46,6 +49,16 @@ class TorchAdapter(Adapter):
 
     def allows_tf32(self) -> bool:
         return tensors.allows_tf32()
+
+
+def run(
+    operator: Operator, arrays: dict[str, Any], backend: str | None = None, **options: Any
+) -> tuple[Tensor, ...]:
+    """For the functions that take only tensors. The options are those of `check_call`."""
+    call = check_call(operator, arrays, backend=chosen_backend(backend), **options)
+    for name, array in call.arrays.items():
+        check_tensor(name, array)
+    return ADAPTER.run(call)
 
 
 def are_tensors(arrays: Iterable[object]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from pacx import api
+from pacx.adapters.torch.adapter import run
 from pacx.adapters.torch.arguments import check_tensor
 from pacx.spec.checks import limits
 from pacx.spec.checks.values import check_integer
@@ -29,8 +29,8 @@ def adaptive_conv(input: Tensor, filters: Tensor) -> Tensor:
             f"(N, C, H + k - 1, W + k - 1), which is {x}"
         )
     kernel = filters.permute(0, 3, 4, 1, 2)[:, None]
-    y: Tensor = api.pool(input, None, (int(shape[3]), int(shape[4])), kernel=kernel)
-    return y
+    window = int(shape[3]), int(shape[4])
+    return run("pool", {"x": input, "kernel": kernel}, kernel_size=window)[0]
 
 
 def carafe(
@@ -62,8 +62,7 @@ def carafe(
             f"{shape}, kernel_size {k}, group_size {groups} and scale_factor {ratio}"
         )
     kernel = masks.unflatten(1, (groups, k, k))  # type: ignore[no-untyped-call]
-    y: Tensor = api.pool(features, None, k, kernel=kernel, size=expected[2:])
-    return y
+    return run("pool", {"x": features, "kernel": kernel}, kernel_size=k, size=expected[2:])[0]
 
 
 def _check_pictures(name: str, value: object) -> tuple[int, ...]:

@@ -5,8 +5,9 @@ Tensors here are `(batch, channel, tap, output)`. It unfolds one row of the wind
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import repeat
 from math import inf
 from typing import Any
 
@@ -15,9 +16,10 @@ from torch import Tensor
 
 from pacx.adapters.torch.dual import Dual, linear
 from pacx.adapters.torch.tensors import problem_of, shapes_and_dtypes
-from pacx.adapters.torch.unfold import flat, gather, offsets
+from pacx.adapters.torch.unfold import by_row, flat, gather, offsets, rows
 from pacx.affinity import KINDS
 from pacx.affinity.base import Taps
+from pacx.spec.geometry import Geometry
 from pacx.spec.problem import Call, Problem, result_dtype, working_dtype
 
 Operands = dict[str, Tensor]
@@ -56,28 +58,36 @@ def is_exponential(problem: Problem) -> bool:
 
 
 def affinity(
-    problem: Problem, operands: Mapping[str, Any], row: int | None, counts: Tensor | None = None
-) -> Any:
-    """The affinity's formula, of tensors or of `Dual`s. It reads no tap where `counts` is false."""
+    problem: Problem, operands: Mapping[str, Any], counts: Tensor | None = None
+) -> Iterator[Any]:
+    """The affinity's formula, row by row, of tensors or of `Dual`s.
+
+    It reads no tap where `counts` is false.
+    """
     assert problem.options.affinity is not None
     kind, geometry, guide = KINDS[problem.options.affinity], problem.geometry, operands["guide"]
-
-    def by_head(taps: Tensor) -> Tensor:
-        taps = taps.unflatten(1, (problem.heads, -1))  # type: ignore[no-untyped-call]
-        return taps if counts is None else torch.where(counts[:, :, None], taps, 0)
-
-    neighbour = linear(lambda image: by_head(gather(image, geometry.neighbours(), row)), guide)
-    offset = offsets(geometry, row, _value(guide))[:, None]
     shapes = {"guide channel": (problem.heads, -1), "head": (-1, 1), "spatial axis": (1, -1)}
     parameters = {
         name: linear(partial(_per_channel, shapes[per]), operands[name])
         for name, per, _, _ in kind.parameters
         if name in operands and per in shapes
     }
-    center = linear(by_head, _center(problem, operands))
-    taps = Taps(neighbour, center, Dual(offset) if isinstance(guide, Dual) else offset)
-    found = kind.formula(taps, dict(problem.options.flags), parameters)
-    return linear(lambda values: values.squeeze(-3), found)
+
+    def by_head(counted: Tensor | None, taps: Tensor) -> Tensor:
+        taps = taps.unflatten(1, (problem.heads, -1))  # type: ignore[no-untyped-call]
+        return taps if counted is None else torch.where(counted[:, :, None], taps, 0)
+
+    center, row_offsets = _center(problem, operands), offsets(geometry, _value(guide))
+    for neighbour, offset, counted in zip(
+        _rows_of(guide, geometry.neighbours()),
+        by_row(row_offsets, geometry),
+        [None] * geometry.window[0] if counts is None else by_row(counts, geometry),
+        strict=True,
+    ):
+        pair = [linear(partial(by_head, counted), taps) for taps in (neighbour, center)]
+        offset = Dual(offset[:, None]) if isinstance(guide, Dual) else offset[:, None]
+        found = kind.formula(Taps(*pair, offset), dict(problem.options.flags), parameters)
+        yield linear(lambda values: values.squeeze(-3), found)
 
 
 def tap_weights(problem: Problem, operands: Operands) -> tuple[Tensor, Tensor]:
@@ -108,6 +118,13 @@ def _value(operand: Any) -> Tensor:
     return value
 
 
+def _rows_of(image: Any, geometry: Geometry) -> Iterator[Any]:
+    if not isinstance(image, Dual):
+        return rows(image, geometry)
+    tangents = repeat(None) if image.tangent is None else rows(image.tangent, geometry)
+    return map(Dual, rows(image.value, geometry), tangents)
+
+
 def _per_channel(shape: tuple[int, int], parameter: Tensor) -> Tensor:
     return parameter.reshape(*(shape if parameter.numel() > 1 else (1, 1)), 1, 1)
 
@@ -128,8 +145,7 @@ def adapt(problem: Problem, operands: Operands) -> tuple[Tensor, Tensor]:
     present, mask = tap_weights(problem, operands)
     counts, value = mask != 0, torch.zeros_like(present[..., :1])
     if problem.options.affinity is not None:
-        rows = range(problem.geometry.window[0])
-        value = torch.cat([affinity(problem, operands, row) for row in rows], 2)
+        value = torch.cat(list(affinity(problem, operands)), 2)
     if is_exponential(problem):
         lowest = torch.finfo(value.dtype).min
         if problem.options.normalize:  # a tap that is infinitely far leaves no hole
@@ -153,15 +169,18 @@ def _apply(problem: Problem, operands: Operands, kernel: Tensor) -> Tensor:
         kernel = torch.where(tap_weights(problem, operands)[0] != 0, kernel, 0)
     if options.operator == "pool" and "weight" in operands:
         kernel = kernel * operands["weight"].reshape(-1, 1)
-    terms = []
-    for row, of_row in enumerate(kernel.split(geometry.taps // geometry.window[0], 2)):  # type: ignore[no-untyped-call]
-        products = gather(x, geometry, row).unflatten(1, (problem.heads, -1)) * of_row[:, :, None]  # type: ignore[no-untyped-call]
-        if options.operator == "pool":
-            terms.append(products.sum(3).flatten(1, 2))
-            continue
-        weight = operands["weight"][:, :, row].unflatten(0, (options.groups, -1))  # type: ignore[no-untyped-call]
+    if options.operator == "conv":
+        weight = operands["weight"].unflatten(0, (options.groups, -1))  # type: ignore[no-untyped-call]
         weight = weight.transpose(1, 2) if options.transposed else weight
-        columns = products.flatten(1, 3).unflatten(1, (options.groups, -1))
-        terms.append((weight.flatten(2) @ columns).flatten(1, 2))
-    y: Tensor = sum(terms[1:], terms[0])
+    terms = []
+    for row, (taps, of_row) in enumerate(
+        zip(rows(x, geometry), by_row(kernel, geometry), strict=True)
+    ):
+        products = taps.unflatten(1, (problem.heads, -1)) * of_row[:, :, None]  # type: ignore[no-untyped-call]
+        if options.operator == "pool":
+            terms.append(products.sum(3))
+        else:
+            columns = products.flatten(1, 3).unflatten(1, (options.groups, -1))
+            terms.append(weight[:, :, :, row].flatten(2) @ columns)
+    y: Tensor = sum(terms[1:], terms[0]).flatten(1, 2)
     return y + operands["bias"][:, None] if "bias" in operands else y

@@ -6,16 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from pacx.adapters.torch.adapter import ADAPTER
+from pacx.adapters.torch.adapter import run
 from pacx.adapters.torch.arguments import check_tensor, shared_filter
 from pacx.adapters.torch.kernel_types import affinity_of, parse_smooth_kernel_type
 from pacx.adapters.torch.layers import Padding, Sizes
 from pacx.adapters.torch.unfold import unfold
-from pacx.settings import chosen_backend
 from pacx.spec.checks.arguments import check_call
 from pacx.spec.checks.arrays import check_geometry
 from pacx.spec.checks.values import check_flag
-from pacx.spec.problem import Operator
 
 
 def packernel2d(
@@ -57,7 +55,7 @@ def packernel2d(
     elif named := parse_smooth_kernel_type(smooth_kernel_type, rank=2):
         smoothing = [[a * b for a in named.profile] for b in named.profile]
     alpha, exponent = [v.flatten() if isinstance(v, Tensor) else v for v in (inv_alpha, inv_lambda)]
-    kernel, *masks = _run(
+    kernel, *masks = run(
         "kernel",
         {"guide": _check_pictures(input), "mask": mask},
         backend,
@@ -131,7 +129,7 @@ def pacconv_transpose2d(
         `(N, O, H', W')`.
     """
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    options |= {"transposed": True, "output_padding": output_padding}
+    options = {**options, "transposed": True, "output_padding": output_padding}
     return _convolve(input, kernel, weight, bias, shared_filters, backend, options)
 
 
@@ -157,7 +155,7 @@ def pacpool2d(
     """
     arrays = {"x": _check_pictures(input), "kernel": check_tensor("kernel", kernel)}
     options = {"stride": stride, "padding": padding, "dilation": dilation}
-    return _run("pool", arrays, backend, kernel_size=kernel_size, **options)[0]
+    return run("pool", arrays, backend, kernel_size=kernel_size, **options)[0]
 
 
 def nd2col(
@@ -210,21 +208,12 @@ def _convolve(
     arrays = {"x": _check_pictures(x), "kernel": check_tensor("kernel", kernel), "bias": bias}
     if not check_flag("shared_filters", shared_filters):
         arrays["weight"] = check_tensor("weight", weight)
-        return _run("conv", arrays, backend, **options)[0]
+        return run("conv", arrays, backend, **options)[0]
     if options["groups"] != 1:
         raise ValueError(f"groups is {options['groups']!r}, expected 1 with shared_filters")
     arrays["weight"] = shared_filter("weight", weight)
     window = tuple([int(size) for size in weight.shape[2:]])
-    return _run("pool", arrays, backend, kernel_size=window, **options)[0]
-
-
-def _run(
-    operator: Operator, arrays: dict[str, Any], backend: str | None, **options: Any
-) -> tuple[Tensor, ...]:
-    call = check_call(operator, arrays, backend=chosen_backend(backend), **options)
-    for name, array in call.arrays.items():
-        check_tensor(name, array)
-    return ADAPTER.run(call)
+    return run("pool", arrays, backend, kernel_size=window, **options)[0]
 
 
 def _check_pictures(value: object) -> Tensor:

@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from pacx.spec.geometry import Geometry
+from pacx.spec.geometry import Axis, Geometry
 
 
-def unfold(image: Tensor, geometry: Geometry, row: int | None = None, outside: float = 0) -> Tensor:
-    """`image[n, c, i(q, t)]` as `(N, C, *window, *output)`, or for one `row` of the first axis."""
+def rows(image: Tensor, geometry: Geometry, outside: float = 0) -> Iterator[Tensor]:
+    """`image[n, c, i(q, t)]` as `(N, C, tap, output)`, for one row of the window at a time.
+
+    A row is a tap of the first axis, with all those of the others.
+    """
     rank = len(geometry.axes)
-    taps = torch.nn.functional.pad(image, (0, 1) * rank, value=outside)  # the cell for outside
-    pairs: list[int] = []
-    for number, (axis, (t, q)) in enumerate(
-        zip(geometry.axes, _ranges(geometry, row, image), strict=True)
-    ):
-        i, inside = geometry.locate(axis, t, q)
-        taps = taps.index_select(2 + number, torch.where(inside, i, axis.input).flatten())
-        pairs += t.shape[0], axis.output
-    order = [0, 1, *range(2, 2 + 2 * rank, 2), *range(3, 2 + 2 * rank, 2)]
-    return taps.reshape(*image.shape[:2], *pairs).permute(order).contiguous()
+    image = torch.nn.functional.pad(image, (0, 1) * rank, value=outside)  # the cell for outside
+    first, *others = [_table(geometry, axis, image) for axis in geometry.axes]
+    for done, table in enumerate(others):
+        along = 3 + 2 * done  # after the taps and the outputs of the axes that are done
+        taps = image.index_select(along, table.flatten()).unflatten(along, table.shape)  # type: ignore[no-untyped-call]
+        image = taps.movedim(along, 2 + done)
+    image = image.flatten(2, rank) if others else image[:, :, None]
+    for indices in first.unbind():
+        yield image.index_select(3, indices).flatten(3)
 
 
-def gather(image: Tensor, geometry: Geometry, row: int | None = None, outside: float = 0) -> Tensor:
-    """`unfold`, as `(N, C, tap, output)`."""
-    return flat(unfold(image, geometry, row, outside), geometry)
+def gather(image: Tensor, geometry: Geometry, outside: float = 0) -> Tensor:
+    """All the rows, as `(N, C, tap, output)`."""
+    return torch.cat(list(rows(image, geometry, outside)), 2)
+
+
+def unfold(image: Tensor, geometry: Geometry) -> Tensor:
+    """As `(N, C, *window, *output)`."""
+    return gather(image, geometry).reshape(*image.shape[:2], *geometry.window, *geometry.output)
 
 
 def flat(taps: Tensor, geometry: Geometry) -> Tensor:
@@ -33,25 +42,31 @@ def flat(taps: Tensor, geometry: Geometry) -> Tensor:
     return taps.flatten(2 + len(geometry.axes)).flatten(2, -2)
 
 
-def offsets(geometry: Geometry, row: int | None, like: Tensor) -> Tensor:
+def by_row(taps: Tensor, geometry: Geometry) -> tuple[Tensor, ...]:
+    """`(N, C, tap, output)`, cut as `rows` gives it."""
+    return taps.chunk(geometry.window[0], 2)
+
+
+def offsets(geometry: Geometry, like: Tensor) -> Tensor:
     """The taps' spatial offsets, as `(1, axis, tap, output or 1)`."""
     rank, along = len(geometry.axes), []
     varies = geometry.cells or geometry.border == "shift"
-    for number, (axis, (t, q)) in enumerate(
-        zip(geometry.axes, _ranges(geometry, row, like), strict=True)
-    ):
-        numerator, denominator = geometry.offset(axis, t, q if varies else q[:1])
+    for number, axis in enumerate(geometry.axes):
+        t, q = _ranges(axis.window, axis.output if varies else 1, like)
+        numerator, denominator = geometry.offset(axis, t, q)
         shape = [1] * (2 * rank)
         shape[number], shape[rank + number] = numerator.shape
         along.append((numerator.to(like.dtype) / denominator).reshape(shape))
     return flat(torch.stack(torch.broadcast_tensors(*along))[None], geometry)  # type: ignore[no-untyped-call]
 
 
-def _ranges(geometry: Geometry, row: int | None, like: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Each axis's taps, as a column, and its outputs."""
-    ranges = []
-    for axis in geometry.axes:
-        t = torch.arange(axis.window, device=like.device)[:, None]
-        t = t if row is None or ranges else t[row : row + 1]
-        ranges.append((t, torch.arange(axis.output, device=like.device)))
-    return ranges
+def _table(geometry: Geometry, axis: Axis, like: Tensor) -> Tensor:
+    """One axis's cell for each tap and output."""
+    i, inside = geometry.locate(axis, *_ranges(axis.window, axis.output, like))
+    return torch.where(inside, i, axis.input)
+
+
+def _ranges(taps: int, outputs: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.arange(taps, device=like.device)[:, None], torch.arange(
+        outputs, device=like.device
+    )

@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose
 
 import pacx
 from pacx.testing import assert_matches_reference
+from tests.helpers import noise
+from tests.subprocesses import run_python
 from tests.watching import watch
 
 
@@ -144,3 +146,53 @@ def test_bad_calls_are_refused_while_tracing():
         jax.jit(pool)(x.astype("int32"), guide)
     with pytest.raises(TypeError, match="guide is a NumPy array, expected a JAX array"):
         pool(x, GUIDE)
+
+
+def test_windows_of_cells_under_jit_and_grad():
+    center, logits = noise((2, 3, 9, 14), (1, 1, 3, 3, 9, 14))
+    options = {"size": (9, 14), "border": "shift", "normalize": True, "affinity": pacx.DotProduct()}
+    arrays = {"x": X, "guide": GUIDE, "center": center, "logits": logits}
+    y, pullback = pacx.vjp(pacx.pool, kernel_size=3, **arrays, **options)
+
+    def loss(arrays):
+        return (pacx.pool(kernel_size=3, **arrays, **options) ** 2).sum() / 2
+
+    found = jax.jit(jax.grad(loss))(on_jax(arrays))
+    for name, expected in pullback(y).items():
+        np.testing.assert_allclose(found[name], expected, rtol=1e-5, atol=1e-5)
+
+
+def test_gradients_on_two_devices():
+    program = """
+        import jax, numpy as np, pacx
+        from jax.sharding import Mesh, PartitionSpec as P
+        from tests.helpers import noise
+
+        x, guide, weight, sigma = noise((4, 2, 6, 6), (1, 3, 6, 6), (3, 2, 3, 3), (3,))
+        shared = guide, weight, 1 + sigma**2
+
+        def loss(shared, x):
+            guide, weight, sigma = shared
+            options = {"affinity": pacx.Gaussian(sigma), "return_mask": True}
+            y, mask = pacx.conv(x, guide, weight, **options)
+            return (y**2 * mask).sum()
+
+        def sharded(function, out):
+            mesh = Mesh(np.array(jax.devices()), ("batch",))
+            return jax.shard_map(function, mesh=mesh, in_specs=(P(), P("batch")), out_specs=out)
+
+        def total(shared, x):
+            return jax.lax.psum(loss(shared, x), "batch")
+
+        gradient = lambda function: jax.grad(function, (0, 1))
+        expected = gradient(loss)(shared, x)
+        inside = sharded(gradient(total), (P(), P("batch")))(shared, x)
+        outside = jax.jit(gradient(sharded(total, P())))(shared, x)
+        second = gradient(loss)(*jax.device_put((shared, x), jax.devices()[1]))
+        assert second[1].devices() == {jax.devices()[1]}
+        for found in (inside, outside, second):
+            for a, b in zip(*map(jax.tree.leaves, (found, expected))):
+                np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4)
+        print(len(jax.devices()))
+    """
+    assert run_python(program, JAX_NUM_CPU_DEVICES=2, JAX_PLATFORMS="cpu") == "2"

@@ -1,6 +1,7 @@
-"""DistributedDataParallel with its default settings, in two real processes on loopback."""
+"""DistributedDataParallel and the manual's `fully_shard`, in two real processes on loopback."""
 
 import os
+import re
 import subprocess
 import sys
 from datetime import timedelta
@@ -22,7 +23,7 @@ class Segmenter(torch.nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.checkpoints = checkpoints
-        self.conv = pac.PacConv2d(2, 2, 3, padding=1)
+        self.conv = pac.PacConv2d(2, 2, 3, padding=1, kernel_type="inv_0.5_-0.2")
         self.crf = pac.PacCRF(2, 2, "log_softmax", pairwise_kernels=models.PAIRWISE)
 
     def wrap(self, function, *inputs):
@@ -43,7 +44,14 @@ def gradients(model, rank, step):
     x, guide = torch.randn(2, 1, 2, 6, 6, generator=generator)
     model.zero_grad()
     model(x.requires_grad_(), guide)[:, 0].sum().backward()
-    return [parameter.grad.clone() for parameter in models.trainable(model).values()]
+    found = [parameter.grad for parameter in models.trainable(model).values()]
+    return [g.full_tensor() if hasattr(g, "full_tensor") else g.clone() for g in found]
+
+
+def fully_sharded(model):
+    names, page = {}, (ROOT / "docs" / "pytorch.md").read_text()
+    exec(re.search(r"```python\n([^`]*def shard[^`]*)```", page)[1], names)
+    return names["shard"](model, mesh=distributed.init_device_mesh("cpu", (2,)))
 
 
 def work(rank, folder):
@@ -54,6 +62,8 @@ def work(rank, folder):
         model = torch.nn.parallel.DistributedDataParallel(Segmenter(checkpoints))
         # A parameter that got no gradient is reported in the second step.
         found.append([gradients(model, rank, step) for step in range(2)])
+    model = fully_sharded(Segmenter(checkpoints=False))
+    found.append([gradients(model, rank, step) for step in range(2)])
     torch.save(found, folder / f"{rank}.pt")
     distributed.destroy_process_group()
 
@@ -79,7 +89,7 @@ def test_two_processes_get_the_mean_of_the_plain_gradients(tmp_path):
         for worker in workers:
             worker.kill()
     for rank in range(2):
-        assert_close(torch.load(tmp_path / f"{rank}.pt"), [expected, expected])
+        assert_close(torch.load(tmp_path / f"{rank}.pt"), [expected] * 3)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ Only the tangent of `K` is written in torch operations. It unfolds the guide, an
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -72,7 +72,7 @@ def _kernel_tangent(
         # K is proportional to exp(s), so dK = K * (ds - sum(K * ds) if normalised).
         counts, ds = kernel != 0, torch.zeros_like(kernel)
         if problem.options.affinity is not None:
-            change = formula.affinity(problem, duals, None, counts).tangent
+            change = _joined(formula.affinity(problem, duals, counts)).tangent
             ds = ds if change is None else ds + change
         if "logits" in moves:
             ds = ds + torch.where(counts, flat(moves["logits"], problem.geometry), 0)
@@ -82,8 +82,15 @@ def _kernel_tangent(
 
     # K = A * M / D, so dK = (dA * M - K * dD) / D.
     present, mask = formula.tap_weights(problem, operands)
-    affinity = formula.affinity(problem, duals, None, mask != 0)
+    affinity = _joined(formula.affinity(problem, duals, mask != 0))
     change = (affinity.tangent * mask).expand_as(kernel)
     if problem.options.normalize:
         change = change - kernel * change.sum(2, keepdim=True)
     return formula.divide(change, formula.divisor(problem, affinity.value * mask, present, mask))
+
+
+def _joined(rows: Iterable[Dual]) -> Dual:
+    parts = list(rows)
+    tangents = [row.tangent.expand_as(row.value) for row in parts if row.tangent is not None]
+    value = torch.cat([row.value for row in parts], 2)
+    return Dual(value, torch.cat(tangents, 2) if tangents else None)

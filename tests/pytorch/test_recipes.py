@@ -1,0 +1,228 @@
+"""The manual's recipes, and the drop-ins, against plain loops: results and gradients."""
+
+import re
+from itertools import product
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.testing import assert_close
+
+from pacx.adapters.torch import compat
+from tests.pytorch import models
+from tests.subprocesses import ROOT
+
+
+@pytest.fixture(scope="module")
+def recipes():
+    names, page = {}, (ROOT / "docs" / "recipes.md").read_text()
+    exec("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)), names)
+    return names
+
+
+def noise(*shapes):
+    return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+
+def assert_same(recipe, plain, *inputs):
+    assert_close(*(models.result_and_gradients(function, *inputs) for function in (recipe, plain)))
+
+
+def each_pixel(height, width, value):
+    """A picture from each pixel's `(N, C)`."""
+    pixels = [value(y, x) for y, x in product(range(height), range(width))]
+    return torch.stack(pixels, -1).unflatten(-1, (height, width))
+
+
+def window(image, y, x, k, mode="constant"):
+    """`(N, C, k * k)` around a pixel."""
+    return functional.pad(image, [k // 2] * 4, mode)[:, :, y : y + k, x : x + k].flatten(2)
+
+
+def by_group(weights, taps):
+    """The sum of `(N, C, taps)` under `(N, groups, taps)`."""
+    return (taps * weights.repeat_interleave(taps.shape[1] // weights.shape[1], 1)).sum(-1)
+
+
+def attend(query, keys, values, heads):
+    scores = (query[..., None] * keys).unflatten(1, (heads, -1))
+    return by_group((scores.sum(2) / scores.shape[2] ** 0.5).softmax(-1), values)
+
+
+def inward(image, y, x, k, dilation=1):
+    for axis, at in ((2, y), (3, x)):
+        line = range(at % dilation, image.shape[axis], dilation)
+        first = min(max(at // dilation - k // 2, 0), len(line) - k)
+        image = image.index_select(axis, torch.tensor(line[first : first + k]))
+    return image.flatten(2)
+
+
+def similarity(features, y, x, k, sigma=1):
+    """A Gaussian over the neighbours that exist."""
+    scaled = features / sigma
+    distance = (window(scaled, y, x, k) - scaled[:, :, y, x, None]).square().sum(1, keepdim=True)
+    return (-distance / 2).exp() * window(torch.ones_like(features[:, :1]), y, x, k)
+
+
+def test_carafe(recipes):
+    def plain(x, logits):
+        weights = logits.softmax(1)[:, None]
+        return each_pixel(
+            6, 8, lambda i, j: by_group(weights[..., i, j], window(x, i // 2, j // 2, 5))
+        )
+
+    assert_same(recipes["carafe"], plain, *noise((2, 3, 3, 4), (2, 25, 6, 8)))
+
+
+def test_convex_upsampling(recipes):
+    def plain(flow, logits):
+        weights = logits.reshape(1, 1, 9, 8, 8, 2, 2).softmax(2)
+
+        def pixel(i, j):
+            taps = window(8 * flow, i // 8, j // 8, 3)
+            return by_group(weights[..., i % 8, j % 8, i // 8, j // 8], taps)
+
+        return each_pixel(16, 16, pixel)
+
+    assert_same(recipes["convex_upsample"], plain, *noise((1, 2, 2, 2), (1, 576, 2, 2)))
+
+
+def test_neighbourhood_attention(recipes):
+    def plain(query, key, value):
+        def pixel(i, j):
+            return attend(query[..., i, j], inward(key, i, j, 3, 2), inward(value, i, j, 3, 2), 2)
+
+        return each_pixel(6, 7, pixel)
+
+    def recipe(*inputs):
+        return recipes["neighbourhood_attention"](*inputs, heads=2, k=3, dilation=2)
+
+    assert_same(recipe, plain, *noise((2, 4, 6, 7), (2, 4, 6, 7), (2, 6, 6, 7)))
+
+
+def test_naf(recipes):
+    def plain(features, queries):
+        keys = functional.avg_pool2d(queries, 3)
+
+        def pixel(i, j):
+            taps = [inward(image, i // 3, j // 3, 3) for image in (keys, features)]
+            return attend(queries[..., i, j], *taps, 2)
+
+        return each_pixel(12, 9, pixel)
+
+    def recipe(*inputs):
+        return recipes["naf_upsample"](*inputs, heads=2, k=3)
+
+    assert_same(recipe, plain, *noise((1, 6, 4, 3), (1, 4, 12, 9)))
+
+
+def test_featup(recipes):
+    def plain(features, projected, temperature, sigma):
+        enlarged = functional.interpolate(features, (6, 8), mode="bicubic")
+        squares = torch.arange(-3, 4).square()
+        spatial = (-(squares[:, None] + squares).flatten() / (2 * sigma**2)).exp()
+
+        def pixel(i, j):
+            scores = window(projected, i, j, 7, "reflect") * projected[..., i, j, None]
+            weights = (temperature * scores.sum(1, keepdim=True)).softmax(-1) * spatial
+            return by_group(weights / weights.sum(), window(enlarged, i, j, 7, "reflect"))
+
+        return each_pixel(6, 8, pixel)
+
+    numbers = [torch.tensor(v, dtype=torch.float64, requires_grad=True) for v in (0.7, 2.0)]
+    assert_same(recipes["featup_upsample"], plain, *noise((1, 3, 3, 4), (1, 4, 6, 8)), *numbers)
+
+
+def test_involution(recipes):
+    def plain(x, filters):
+        weights = filters.unflatten(1, (2, 49))
+        return each_pixel(4, 5, lambda i, j: by_group(weights[..., i, j], window(x, i, j, 7)))
+
+    assert_same(recipes["involution"], plain, *noise((2, 4, 4, 5), (2, 98, 4, 5)))
+
+
+def test_denoiser(recipes):
+    def plain(noisy, logits):
+        def pixel(i, j):
+            weights = logits[:, None, :, i, j].exp() * window(torch.ones(1, 1, 4, 5), i, j, 5)
+            return by_group(weights / weights.sum(), window(noisy, i, j, 5))
+
+        return each_pixel(4, 5, pixel)
+
+    assert_same(lambda *a: recipes["denoise"](*a, k=5), plain, *noise((1, 3, 4, 5), (1, 25, 4, 5)))
+
+
+def test_crf_message(recipes):
+    def plain(beliefs, features, sigma):
+        def pixel(i, j):
+            weights = similarity(features, i, j, 7, sigma[:, None, None])
+            return by_group(weights, window(beliefs, i, j, 7)) - beliefs[..., i, j]
+
+        return each_pixel(4, 5, pixel)
+
+    sigma = torch.tensor([0.8, 2.0], dtype=torch.float64, requires_grad=True)
+    assert_same(recipes["crf_message"], plain, *noise((2, 3, 4, 5), (2, 2, 4, 5)), sigma)
+
+
+def test_gated_crf_loss(recipes):
+    source, target = (torch.rand(2, 1, 1, 3, 4) > 0.3).double()
+
+    def plain(scores, features):
+        p, total = scores.softmax(1).flatten(2)[0], 0
+        for a, b in product(range(12), repeat=2):
+            difference = (features.flatten(2)[0, :, a] - features.flatten(2)[0, :, b]) / 1.5
+            gates = target.flatten()[a] * source.flatten()[b] * (a != b)
+            total = total + gates * (-difference.square().sum() / 2).exp() * (1 - p[:, a] @ p[:, b])
+        return total / target.sum()
+
+    def recipe(scores, features):
+        return recipes["gated_crf_loss"](scores.softmax(1), features, 1.5, source, target)
+
+    assert_same(recipe, plain, *noise((1, 3, 3, 4), (1, 2, 3, 4)))
+
+
+def test_learned_confidence(recipes):
+    def plain(x, logarithm, guide):
+        def pixel(i, j):
+            weights = similarity(guide, i, j, 5) * window(logarithm.exp(), i, j, 5)
+            return by_group(weights / weights.sum(), window(x, i, j, 5))
+
+        return each_pixel(4, 5, pixel)
+
+    def recipe(x, logarithm, guide):
+        return recipes["confident_filter"](x, logarithm.exp(), guide)
+
+    assert_same(recipe, plain, *noise((1, 2, 4, 5), (1, 1, 4, 5), (1, 3, 4, 5)))
+
+
+@pytest.mark.parametrize("k", [3, 2])
+def test_the_adaptive_conv_drop_in(k):
+    def plain(x, filters):
+        def pixel(i, j):
+            return (x[:, :, i : i + k, j : j + k] * filters[:, None, i, j]).sum((2, 3))
+
+        return each_pixel(4, 5, pixel)
+
+    assert_same(compat.adaptive_conv, plain, *noise((2, 3, 3 + k, 4 + k), (2, 4, 5, k, k)))
+
+
+@pytest.mark.parametrize("ratio", [1, 3])
+def test_the_carafe_drop_in(ratio):
+    def plain(x, masks):
+        def pixel(i, j):
+            return by_group(masks[..., i, j].view(2, 2, 9), window(x, i // ratio, j // ratio, 3))
+
+        return each_pixel(2 * ratio, 3 * ratio, pixel)
+
+    inputs = noise((2, 4, 2, 3), (2, 18, 2 * ratio, 3 * ratio))
+    assert_same(lambda x, masks: compat.carafe(x, masks, 3, 2, ratio), plain, *inputs)
+
+
+def test_the_drop_ins_name_what_is_wrong():
+    x, masks, filters = noise((1, 4, 2, 3), (1, 9, 4, 6), (1, 2, 3, 3, 3))
+    with pytest.raises(ValueError, match=r"masks has shape .*expected \(1, 18, 4, 6\)"):
+        compat.carafe(x, masks, 3, 2, 2)
+    with pytest.raises(ValueError, match="group_size is 3, expected a divisor"):
+        compat.carafe(x, masks, 3, 3, 2)
+    with pytest.raises(ValueError, match=r"filters has shape .*H \+ k - 1"):
+        compat.adaptive_conv(x, filters)

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
-from numba import cuda
 from numpy.typing import NDArray
 
 from pacx.adapters import device_arrays
@@ -20,7 +19,7 @@ from pacx.adapters.launch import launch
 from pacx.kernels.contract import Context, Device, Layout
 from pacx.kernels.driver import entered
 from pacx.kernels.numba_cuda import launch as kernels
-from pacx.kernels.numba_cuda import plan
+from pacx.kernels.numba_cuda.compiler import cuda
 from pacx.spec.geometry import Shape
 from pacx.spec.problem import Array, Call
 
@@ -92,13 +91,13 @@ class NumbaAdapter(Adapter, Memory):
     def full(self, layout: Layout, value: int, device: Device) -> Array:
         result = self.empty(layout, device)
         if result.size:
-            self._run(plan.fill(value, self.view(result)), device)
+            kernels.fill(value, self.view(result), self.context(device))
         return result
 
     def convert(self, array: Array, layout: Layout, device: Device) -> Array:
         result = self.empty(layout, device)
         if result.size:
-            self._run(plan.copy(self.view(array), self.view(result)), device)
+            kernels.copy(self.view(array), self.view(result), self.context(device))
         return result
 
     def context(self, device: Device) -> Context:
@@ -116,9 +115,6 @@ class NumbaAdapter(Adapter, Memory):
     def from_numpy(self, values: NDArray[Any], dtype: str, device: Device) -> Array:
         with entered(device.ordinal):
             return cuda.to_device(np.array(values, dtype, order="C"))
-
-    def _run(self, step: plan.Launch, device: Device) -> None:
-        kernels.run([step], device.ordinal, self._handle)
 
 
 ADAPTER = NumbaAdapter()

@@ -4,25 +4,20 @@ PACX_TEST_BACKENDS lists those that a run must cover, as `backend` or `backend:f
 """
 
 import dataclasses
-import importlib
 import os
 
 import numpy as np
 
 import pacx
 from pacx import kernels
+from pacx.adapters import FRAMEWORKS
 from pacx.adapters.base import Adapter
+from pacx.affinity import Affinity
 from pacx.kernels.contract import Device
 from pacx.testing import assert_matches_reference
 from tests import virtual_gpu
 
 DEFAULT = "reference,numba_cpu,cupy_raw_host"
-ADAPTERS = {
-    "numpy": "pacx.adapters.numpy",
-    "torch": "pacx.adapters.torch.adapter",
-    "cupy": "pacx.adapters.cupy",
-    "numba": "pacx.adapters.numba",
-}
 
 # cupy_raw's own kernels and launch plans, run without a GPU.
 kernels.BACKENDS["cupy_raw_host"] = kernels.Entry("tests.cupy_raw.host", "cpu", lambda: "")
@@ -36,7 +31,7 @@ def required():
 def open_target(name):
     backend, _, framework = name.partition(":")
     kernels.load(kernels.check_name("PACX_TEST_BACKENDS", backend))
-    adapter = importlib.import_module(ADAPTERS[framework or "numpy"]).ADAPTER
+    adapter = FRAMEWORKS[framework or "numpy"].load()
     return Target(backend, adapter, Device(kernels.BACKENDS[backend].device))
 
 
@@ -51,7 +46,7 @@ class Target:
     def put(self, value):
         if isinstance(value, np.ndarray):
             return self.adapter.from_numpy(value, value.dtype.name, self.device)
-        if isinstance(value, pacx.affinity.Affinity):
+        if isinstance(value, Affinity):
             return type(value)(**{name: self.put(field) for name, field in vars(value).items()})
         return value
 

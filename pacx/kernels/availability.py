@@ -1,9 +1,15 @@
-"""Why a backend cannot run here, and what to install. Each function returns "" if it can."""
+"""Why a backend cannot run here, and what to install. Each function returns "" if it can.
+
+A CUDA backend counts only once its compiler has compiled a small kernel. That needs no context.
+"""
 
 from __future__ import annotations
 
 import importlib
 import importlib.util
+from contextlib import suppress
+from functools import cache
+from typing import Any
 
 from pacx.kernels import driver
 
@@ -22,7 +28,7 @@ def cupy_raw() -> str:
 
 
 def numba_cuda() -> str:
-    if not (_installed("numba") and _installed("numba_cuda")):
+    if not ((_installed("numba") and _installed("numba_cuda")) or _installed("numba_cuda_mlir")):
         return _join(_machine(), f"numba-cuda is not installed: {_install()}")
     return _machine() or _numba_cuda()
 
@@ -79,29 +85,53 @@ def _broken(what: str, error: Exception) -> str:
     return f"{what} ({lines[0] if lines else type(error).__name__}): {_install()}"
 
 
+@cache
 def _cupy() -> str:
     try:
         cupy = importlib.import_module("cupy")
     except Exception as error:  # a broken install may raise anything
         return _broken("CuPy cannot be imported", error)
+    if cupy.__version__.startswith("13."):
+        with suppress(Exception):  # it looks only on the system's path, and not in NVIDIA's wheels
+            importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc")
+    nvrtc = cupy.cuda.nvrtc
     try:
-        major, _ = cupy.cuda.nvrtc.getVersion()
+        major, _ = nvrtc.getVersion()
     except Exception as error:
         return _broken("CuPy cannot load NVRTC, its compiler", error)
+    try:
+        program = nvrtc.createProgram("__global__ void trial() {}", "trial.cu", [], [])
+        try:
+            nvrtc.compileProgram(program, ["-arch=sm_{}{}".format(*OLDEST_CAPABILITY)])
+        finally:
+            nvrtc.destroyProgram(program)
+    except Exception as error:
+        return _broken("CuPy cannot compile a kernel", error)
     return _old_driver("this CuPy", major)
 
 
+@cache
 def _numba_cuda() -> str:
+    if _installed("numba") and importlib.import_module("numba").config.ENABLE_CUDASIM:
+        return "Numba's simulator cannot read a device's memory: unset NUMBA_ENABLE_CUDASIM"
     try:
-        cuda = importlib.import_module("numba.cuda")
+        compiler = importlib.import_module("pacx.kernels.numba_cuda.compiler")
     except Exception as error:
         return _broken("numba-cuda cannot be imported", error)
-    if importlib.import_module("numba").config.ENABLE_CUDASIM:
-        return "Numba's simulator cannot read a device's memory: unset NUMBA_ENABLE_CUDASIM"
+    cuda = compiler.cuda
     if not cuda.is_available():
         return cuda.cuda_error() or f"numba-cuda cannot load NVVM, its compiler: {_install()}"
     try:
         major, _ = cuda.runtime.get_version()
     except Exception as error:
         return _broken("numba-cuda cannot load NVRTC", error)
+    try:
+        vector = compiler.typeof(importlib.import_module("numpy").zeros(1))
+        cuda.compile_ptx(_trial, (vector,), cc=OLDEST_CAPABILITY)
+    except Exception as error:
+        return _broken("numba-cuda cannot compile a kernel", error)
     return _old_driver("this numba-cuda", major)
+
+
+def _trial(array: Any) -> None:
+    array[0] += 1

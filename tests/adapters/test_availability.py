@@ -9,12 +9,12 @@ import numba
 import numpy as np
 import pytest
 from cuda.bindings import driver as bindings
-from numba import cuda
 
 import pacx
 from pacx import kernels
 from pacx.kernels import availability, driver
 from pacx.kernels.contract import Device
+from pacx.kernels.numba_cuda.compiler import cuda
 from tests import subprocesses
 
 CUDA_BACKENDS = ("cupy_raw", "numba_cuda")
@@ -73,15 +73,19 @@ def machine(monkeypatch):
         monkeypatch.setattr(driver, "_load", load)
         monkeypatch.setattr(availability, "_installed", lambda package: package not in missing)
         monkeypatch.setattr(cuda, "is_available", lambda: True)
-        driver.probe.cache_clear()
-        kernels.load.cache_clear()
+        forget()
 
     yield describe
-    driver.probe.cache_clear()
-    kernels.load.cache_clear()
+    forget()
+
+
+def forget():
+    for remembered in (driver.probe, kernels.load, availability._cupy, availability._numba_cuda):
+        remembered.cache_clear()
 
 
 def reason(backend):
+    forget()
     status = pacx.backends()[backend]
     assert status.available is (status.reason == "")
     return status.reason
@@ -113,7 +117,7 @@ def test_each_backend_needs_only_its_own_package(machine):
     machine(library(), missing=["cupy"])
     assert reason("cupy_raw") == f"CuPy is not installed: {INSTALL} in a clone of pacx"
     assert reason("numba_cuda") == ""
-    machine(library(), missing=["numba_cuda"])
+    machine(library(), missing=["numba_cuda", "numba_cuda_mlir"])
     assert reason("cupy_raw") == ""
     assert reason("numba_cuda") == f"numba-cuda is not installed: {INSTALL} in a clone of pacx"
 
@@ -154,6 +158,17 @@ def test_broken_packages(machine, monkeypatch):
     assert f"NVVM, its compiler: {INSTALL}" in reason("numba_cuda")
     monkeypatch.setattr(numba.config, "ENABLE_CUDASIM", 1)
     assert "unset NUMBA_ENABLE_CUDASIM" in reason("numba_cuda")
+
+
+def test_a_compiler_that_loads_but_compiles_nothing(machine, monkeypatch):
+    def fail(*args, **kwargs):
+        raise AttributeError("module 'numpy' has no attribute 'something'")
+
+    machine(library())
+    monkeypatch.setattr(cupy.cuda.nvrtc, "compileProgram", fail)
+    monkeypatch.setattr(cuda, "compile_ptx", fail)
+    for backend in CUDA_BACKENDS:
+        assert "cannot compile a kernel (module 'numpy' has no" in reason(backend)
 
 
 def test_numba_cuda_needs_no_cupy_and_asking_without_a_gpu_imports_neither():

@@ -3,26 +3,32 @@
 
 from __future__ import annotations
 
-from numba import cuda
+from pacx.kernels.numba_cuda.compiler import cuda
+from pacx.kernels.numba_cuda.indexing import INFINITY, ZERO, Array, Real, owned, split_tap
 
-from pacx.kernels.numba_cuda.indexing import ZERO, Array, Real, owned
+
+@cuda.jit(device=True)
+def add(total: Real, lost: Real, term: Real) -> tuple[Real, Real]:
+    """One step of Kahan's sum, whose error does not grow with the number of terms."""
+    term += lost
+    rounded = total + term
+    return rounded, term - (rounded - total) if abs(rounded) < INFINITY else ZERO
 
 
 @cuda.jit
 def partial_sums(terms: Array, parts: Array) -> None:
-    """`sum(a,b) terms[a,c,b]` in `P` parts: one thread writes each `parts[c,p]`.
+    """`sum(j) terms[a,j,b]` in `P` parts: one thread writes each `parts[a,p,b]`.
 
     A part is the sum of every `P`-th term, so the order depends on the shapes alone.
     """
-    outer, _, inner = terms.shape
-    part_count = parts.shape[1]
+    _, part_count, inner = parts.shape
     for index in owned(parts.size):
-        c, part = divmod(index, part_count)
-        total = ZERO
-        for term in range(part, outer * inner, part_count):
-            a, b = divmod(term, inner)
-            total += terms[a, c, b]
-        parts[c, part] = total
+        rest, b = divmod(index, inner)
+        a, part = divmod(rest, part_count)
+        total, lost = ZERO, ZERO
+        for j in range(part, terms.shape[1], part_count):
+            total, lost = add(total, lost, terms[a, j, b])
+        parts[a, part, b] = total
 
 
 @cuda.jit
@@ -38,13 +44,14 @@ def write_numbers(numbers: tuple[Real, ...], table: Array) -> None:
 
 @cuda.jit
 def copy(source: Array, target: Array) -> None:
-    """`target = source`, of any dtypes and strides; one thread writes each element."""
+    """`target = source`, of eight axes and any dtypes and strides; one thread writes each."""
     for index in owned(target.size):
-        target.flat[index] = source.flat[index]
+        n, h, t, q = split_tap(index, target.shape)
+        target[n, h][t][q] = source[n, h][t][q]
 
 
 @cuda.jit
 def fill(value: Real, target: Array) -> None:
-    """`target = value`; one thread writes each element."""
+    """`target = value`, of one axis; one thread writes each element."""
     for index in owned(target.size):
-        target.flat[index] = value
+        target[index] = value

@@ -1,40 +1,47 @@
-"""Runs a plan on a GPU. No other part of this backend needs one."""
+"""Runs a schedule on a GPU. No other part of this backend needs one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
-import numba
 import numpy as np
-from numba import cuda
 
-from pacx.kernels.contract import Buffer
-from pacx.kernels.numba_cuda.plan import THREADS_PER_BLOCK, Launch
+from pacx.kernels import driver
+from pacx.kernels.contract import Buffer, Context
+from pacx.kernels.numba_cuda import basic, builder
+from pacx.kernels.numba_cuda.builder import THREADS_PER_BLOCK, Launch, Schedule
+from pacx.kernels.numba_cuda.compiler import cuda, typeof
+from pacx.kernels.numba_cuda.views import View
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
-def run(launches: Iterable[Launch], ordinal: int, stream: int) -> None:
-    """Queues the launches on the stream with this handle, and returns without waiting."""
-    arrays: dict[tuple[Any, ...], Any] = {}  # wrapping is slow, and launches share most buffers
+class Plan(NamedTuple):
+    schedule: Schedule
 
-    def as_array(buffer: Buffer) -> Any:
-        key = (buffer.address, buffer.shape, buffer.strides, buffer.dtype)
-        if key not in arrays:
-            arrays[key] = _device_array(buffer)
-        return arrays[key]
-
-    with cuda.gpus[ordinal]:
-        queue = cuda.external_stream(stream)
-        for launch in launches:
-            arguments = with_arrays(launch.arguments, as_array)
-            _compile(launch)[launch.blocks, THREADS_PER_BLOCK, queue](*arguments)
+    def run(self, addresses: Sequence[int], context: Context) -> None:
+        """Queues the launches on the context's stream. It waits for nothing."""
+        scratch = [context.allocate(shape, dtype) for shape, _, dtype in self.schedule.scratch]
+        _run(self.schedule.launches, [*addresses, *[array.address for array in scratch]], context)
 
 
-def with_arrays(value: Any, as_array: Callable[[Buffer], Any]) -> Any:
-    """A launch's arguments, with an array in place of each buffer."""
-    if isinstance(value, Buffer):
+def copy(source: Buffer, target: Buffer, context: Context) -> None:
+    """Converts between dtypes and strides, for Numba's arrays, which cannot."""
+    launch = builder.copy(View(0, *source.layout), View(1, *target.layout))
+    _run([launch], [source.address, target.address], context)
+
+
+def fill(value: int, target: Buffer, context: Context) -> None:
+    """Sets each element of a dense array."""
+    cells = View(0, *target.layout).reshaped(-1)
+    _run([Launch(basic.fill, cells.size, (np.float32(value), cells))], [target.address], context)
+
+
+def with_arrays(value: Any, as_array: Callable[[View], Any]) -> Any:
+    """A launch's arguments, with an array in place of each view."""
+    if isinstance(value, View):
         return as_array(value)
     if isinstance(value, tuple):
         items = [with_arrays(item, as_array) for item in value]
@@ -45,28 +52,35 @@ def with_arrays(value: Any, as_array: Callable[[Buffer], Any]) -> Any:
 def signature(launch: Launch) -> tuple[Any, ...]:
     """The arguments' types. Arrays may have any strides, so a new shape never compiles again."""
 
-    def strided(buffer: Buffer) -> Any:
-        return np.empty((3,) * len(buffer.shape), buffer.dtype)[::2]
+    def strided(view: View) -> Any:
+        return np.empty((3,) * len(view.shape), view.dtype)[::2]
 
-    return tuple([numba.typeof(argument) for argument in with_arrays(launch.arguments, strided)])
+    return tuple([typeof(argument) for argument in with_arrays(launch.arguments, strided)])
+
+
+def _run(launches: Iterable[Launch], addresses: Sequence[int], context: Context) -> None:
+    @cache  # wrapping is slow, and launches share most views
+    def as_array(view: View) -> Any:
+        dtype = np.dtype(view.dtype)
+        interface = {
+            "version": 3,
+            "data": (addresses[view.array] + view.start * dtype.itemsize, False),
+            "shape": view.shape,
+            "strides": tuple([stride * dtype.itemsize for stride in view.strides]),
+            "typestr": dtype.str,
+        }
+        return cuda.from_cuda_array_interface(interface, sync=False)
+
+    with driver.entered(context.device.ordinal):
+        queue = cuda.external_stream(context.stream)
+        for launch in launches:
+            arguments = with_arrays(launch.arguments, as_array)
+            _compile(launch)[launch.blocks, THREADS_PER_BLOCK, queue](*arguments)
 
 
 def _compile(launch: Launch) -> Any:
-    # Buffers inside tuples have fixed ranks, and the dtype of those outside.
-    kinds = [(b.dtype, len(b.shape)) for b in launch.arguments if isinstance(b, Buffer)]
-    key = (launch.kernel, *kinds)
+    # Each kernel's views have fixed ranks, and those inside tuples the dtype of those outside.
+    key = (launch.kernel, *[view.dtype for view in launch.arguments if isinstance(view, View)])
     if key not in _compiled:
         _compiled[key] = cuda.jit(signature(launch))(launch.kernel.py_func)
     return _compiled[key]
-
-
-def _device_array(buffer: Buffer) -> Any:
-    dtype = np.dtype(buffer.dtype)
-    interface = {
-        "version": 3,
-        "data": (buffer.address, False),
-        "shape": buffer.shape,
-        "strides": tuple([stride * dtype.itemsize for stride in buffer.strides]),
-        "typestr": dtype.str,
-    }
-    return cuda.from_cuda_array_interface(interface, owner=buffer.owner, sync=False)

@@ -1,55 +1,56 @@
-"""The same memory under another shape. Nothing here touches it."""
+"""An array's memory under another shape, with no address yet."""
 
 from __future__ import annotations
 
 from math import prod
+from typing import NamedTuple
 
-import numpy as np
-
-from pacx.kernels.contract import Buffer
+from pacx.kernels.contract import Layout, contiguous_strides
 from pacx.spec.geometry import Shape
 
 
-def reshaped(buffer: Buffer, *shape: int) -> Buffer:
-    """A contiguous buffer in another shape, where one size may be -1."""
-    shape = tuple([prod(buffer.shape) // -prod(shape) if size == -1 else size for size in shape])
-    strides = tuple([prod(shape[axis + 1 :]) for axis in range(len(shape))])
-    return buffer._replace(shape=shape, strides=strides)
+class View(NamedTuple):
+    array: int  # its place among the call's arrays, which the scratch arrays follow
+    shape: Shape
+    strides: Shape  # in elements
+    dtype: str
+    start: int = 0  # in elements
 
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
 
-def is_contiguous(buffer: Buffer) -> bool:
-    packed = reshaped(buffer, *buffer.shape).strides
-    return all(
-        n == 1 or a == b for n, a, b in zip(buffer.shape, buffer.strides, packed, strict=True)
-    )
+    @property
+    def is_contiguous(self) -> bool:
+        return Layout(self.shape, self.strides, self.dtype).is_contiguous
 
+    def reshaped(self, *shape: int) -> View:
+        """A contiguous view in another shape, where one size may be -1."""
+        shape = tuple([self.size // -prod(shape) if size == -1 else size for size in shape])
+        return self._replace(shape=shape, strides=contiguous_strides(shape))
 
-def section(buffer: Buffer, start: int, size: int) -> Buffer:
-    """`buffer[start : start + size]` of a contiguous vector."""
-    address = buffer.address + start * np.dtype(buffer.dtype).itemsize
-    return buffer._replace(address=address, shape=(size,), strides=(1,))
+    def section(self, start: int, size: int) -> View:
+        """`view[start : start + size]` of a contiguous vector."""
+        return self._replace(start=self.start + start, shape=(size,), strides=(1,))
 
+    def broadcast(self, *shape: int) -> View:
+        """Repeated along its axes of size one, and along new leading axes."""
+        kept = [0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True)]
+        return self._replace(shape=shape, strides=(0,) * (len(shape) - len(kept)) + tuple(kept))
 
-def broadcast(buffer: Buffer, *shape: int) -> Buffer:
-    """The buffer repeated along its axes of size one, and along new leading axes."""
-    kept = [0 if n == 1 else step for n, step in zip(buffer.shape, buffer.strides, strict=True)]
-    return buffer._replace(shape=shape, strides=(0,) * (len(shape) - len(kept)) + tuple(kept))
+    def swapped(self, a: int, b: int) -> View:
+        def swap(values: Shape) -> Shape:
+            return tuple([values[{a: b, b: a}.get(axis, axis)] for axis in range(len(values))])
 
+        return self._replace(shape=swap(self.shape), strides=swap(self.strides))
 
-def swapped(buffer: Buffer, a: int, b: int) -> Buffer:
-    def swap(values: Shape) -> Shape:
-        return tuple([values[{a: b, b: a}.get(axis, axis)] for axis in range(len(values))])
+    def lifted(self, rank: int) -> View:
+        """`(N, C, *space)` or `(N, H, *window, *output)`, with three axes for each `rank`."""
 
-    return buffer._replace(shape=swap(buffer.shape), strides=swap(buffer.strides))
+        def lift(values: Shape, filler: int) -> Shape:
+            result = values[:2]
+            for start in range(2, len(values), rank):
+                result += (filler,) * (3 - rank) + values[start : start + rank]
+            return result
 
-
-def lifted(buffer: Buffer, rank: int) -> Buffer:
-    """`(N, C, *space)` or `(N, H, *window, *output)`, with three axes in place of each `rank`."""
-
-    def lift(values: Shape, filler: int) -> Shape:
-        result = values[:2]
-        for start in range(2, len(values), rank):
-            result += (filler,) * (3 - rank) + values[start : start + rank]
-        return result
-
-    return buffer._replace(shape=lift(buffer.shape, 1), strides=lift(buffer.strides, 0))
+        return self._replace(shape=lift(self.shape, 1), strides=lift(self.strides, 0))

@@ -1,16 +1,16 @@
 # mypy: allow-untyped-decorators
 """`y = bias + sum(K * W * x)`, which is linear in each factor, and its partial derivatives.
 
-Pooling is the convolution that has one group per channel, all with the same filter.
+Pooling is the convolution that has one group per channel, all with the same filter. A tap that
+reads no cell is skipped, even under the border "zeros": it would add zero.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-from numba import cuda
-
+from pacx.kernels.numba_cuda.basic import add
+from pacx.kernels.numba_cuda.compiler import cuda
 from pacx.kernels.numba_cuda.indexing import (
     ZERO,
     Array,
@@ -18,11 +18,14 @@ from pacx.kernels.numba_cuda.indexing import (
     Point,
     Real,
     input_of,
-    output_of,
     owned,
+    reader,
     split_pixel,
     split_point,
-    window,
+    split_tap,
+    suspects,
+    tap,
+    taps,
 )
 
 
@@ -46,9 +49,10 @@ def result(f: Factors, bias: Array, y: Array) -> None:
         n, o, q = split_pixel(index, y.shape)
         group, row = divmod(o, group_outputs)
         total = ZERO
-        for t in np.ndindex(window(f.axes)):
-            present, i = input_of(f.axes, q, t)
-            if present and f.mask[n, 0][i] != ZERO:
+        for number in taps(f.axes):
+            t = tap(f.axes, number)
+            inside, i = input_of(f.axes, q, t)
+            if inside and f.mask[n, 0][i] != ZERO:
                 for column in range(group_inputs):
                     c = group * group_inputs + column
                     k = f.kernel[n, c // f.channels_per_head][t][q]
@@ -69,20 +73,23 @@ def _through_weight(weight: Array, grad_y: Array, n: int, c: int, t: Point, q: P
 
 @cuda.jit
 def x_gradient(f: Factors, grad_y: Array, grad_x: Array) -> None:
-    """`grad_x[n,c,i] = sum(t) K[n,h(c),t,q] * Z[n,c,t,q]`, with `q` the output that reads `i`.
+    """`grad_x[n,c,i] = sum(t, q whose tap t reads i) K[n,h(c),t,q] * Z[n,c,t,q]`.
 
     One thread writes each `grad_x[n,c,i]`.
     """
     for index in owned(grad_x.size):
         n, c, i = split_pixel(index, grad_x.shape)
-        total = ZERO
-        if f.mask[n, 0][i] != ZERO:
-            for t in np.ndindex(window(f.axes)):
-                is_read, q = output_of(f.axes, i, t)
-                if is_read:
+        total, lost = ZERO, ZERO
+        for number in taps(f.axes):
+            t = tap(f.axes, number)
+            box, corner, sizes = suspects(f.axes, i, t)
+            for suspect in box:
+                reads, q = reader(f.axes, i, t, suspect, corner, sizes)
+                if reads:
                     k = f.kernel[n, c // f.channels_per_head][t][q]
-                    total += k * _through_weight(f.weight, grad_y, n, c, t, q)
-        grad_x[n, c][i] = total
+                    z = _through_weight(f.weight, grad_y, n, c, t, q)
+                    total, lost = add(total, lost, k * z)
+        grad_x[n, c][i] = total if f.mask[n, 0][i] != ZERO else ZERO
 
 
 @cuda.jit
@@ -92,11 +99,10 @@ def kernel_gradient(f: Factors, grad_y: Array, grad_kernel: Array) -> None:
     One thread writes each `grad_K[n,h,t,q]`.
     """
     for index in owned(grad_kernel.size):
-        rest, q = split_point(index, grad_kernel.shape[5:])
-        n, h, t = split_pixel(rest, grad_kernel.shape[:5])
-        present, i = input_of(f.axes, q, t)
+        n, h, t, q = split_tap(index, grad_kernel.shape)
+        inside, i = input_of(f.axes, q, t)
         total = ZERO
-        if present and f.mask[n, 0][i] != ZERO:
+        if inside and f.mask[n, 0][i] != ZERO:
             for c in range(h * f.channels_per_head, (h + 1) * f.channels_per_head):
                 total += _through_weight(f.weight, grad_y, n, c, t, q) * f.x[n, c][i]
         grad_kernel[n, h][t][q] = total
@@ -112,15 +118,15 @@ def weight_gradient(f: Factors, grad_y: Array, parts: Array) -> None:
     pixels, part_count = grad_y.size // grad_y.shape[1], parts.shape[-1]
     for index in owned(parts.size):
         rest, part = divmod(index, part_count)
-        rest, t = split_point(rest, window(f.axes))
+        rest, t = split_point(rest, f.weight.shape[3:])
         o, column = divmod(rest, group_inputs)
         group, row = divmod(o, group_outputs)
         c = group * group_inputs + column
-        total = ZERO
+        total, lost = ZERO, ZERO
         for pixel in range(part, pixels, part_count):
             n, q = split_point(pixel, grad_y.shape[2:])
-            present, i = input_of(f.axes, q, t)
-            if present and f.mask[n, 0][i] != ZERO:
+            inside, i = input_of(f.axes, q, t)
+            if inside and f.mask[n, 0][i] != ZERO:
                 k = f.kernel[n, c // f.channels_per_head][t][q]
-                total += grad_y[n, o][q] * k * f.x[n, c][i]
+                total, lost = add(total, lost, grad_y[n, o][q] * k * f.x[n, c][i])
         parts[group, row, column][t][part] = total

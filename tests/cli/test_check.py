@@ -30,15 +30,18 @@ def test_by_default_it_checks_each_backend_that_can_run_and_explains_the_rest(ca
     assert f"numpy {np.__version__}" in output
     assert "cupy_raw cannot run here: there is no NVIDIA driver" in output
     [(*row, error, result)] = rows(output)
-    assert row == ["numba_cpu", "numpy", "cpu", "float32", "11/11"]
+    assert row == ["numba_cpu", "numpy", "cpu", "float32", "14/14"]
     assert 0 < float(error) <= 5e-5
     assert result == "ok"
 
 
 def test_each_kind_of_array_gets_the_dtypes_that_it_has(capsys):
-    assert main(["check", "--backend", "reference", "--dtype=float16", "--dtype=bfloat16"]) == 0
-    found = [(row[1], row[3]) for row in rows(capsys.readouterr().out)]
-    assert found == [("numpy", "float16"), ("torch", "float16"), ("torch", "bfloat16")]
+    dtypes = ["--dtype=float16", "--dtype=bfloat16", "--dtype=tf32"]
+    assert main(["check", "--backend", "reference", *dtypes, "--case", "one pixel"]) == 0
+    assert [" ".join(row[1:5]) for row in rows(capsys.readouterr().out)] == [
+        "numpy cpu float16 1/1",
+        *[f"{kind} cpu {d} 1/1" for kind in ("torch", "jax") for d in ("float16", "bfloat16")],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +56,7 @@ def test_one_wrong_element_fails_the_command(capsys, monkeypatch, direction, nam
     watch(monkeypatch, "reference", wrong)
     assert main(ONE_ROW) == 1
     output = capsys.readouterr().out
-    assert rows(output) == [["reference", "numpy", "cpu", "float32", "10/11", "FAILED"]]
+    assert rows(output) == [["reference", "numpy", "cpu", "float32", "13/14", "FAILED"]]
     assert f"33 to 17 channels: AssertionError: conv: {reported} differs" in output
 
 
@@ -72,6 +75,7 @@ def test_a_backend_that_raises_is_reported_and_the_table_goes_on(capsys, monkeyp
     ("options", "message"),
     [
         (["--backend", "numba_cuda"], "'numba_cuda' cannot run here: there is no NVIDIA driver"),
+        (["--arrays", "numpy", "--case", "no such case"], "nothing to check"),
         (["--arrays", "cupy"], "nothing to check"),
         (["--arrays", "numpy", "--dtype", "bfloat16"], "nothing to check"),
     ],

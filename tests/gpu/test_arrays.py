@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pacx
-from pacx import kernels
+from pacx.kernels.contract import Layout
 from pacx.testing import assert_matches_reference
 from tests.gpu.helpers import (
     assert_step_of,
@@ -17,6 +17,7 @@ from tests.gpu.helpers import (
     put,
     train_step,
 )
+from tests.watching import watch
 
 
 def normal(*shape):
@@ -24,17 +25,12 @@ def normal(*shape):
 
 
 def test_the_kernels_work_on_the_callers_own_memory(target, monkeypatch):
-    backend, seen = kernels.load(target.backend), {}
-    forward = backend.forward
-
-    def spy(problem, inputs, outputs, context):
-        seen.update({name: buffer.address for name, buffer in {**inputs, **outputs}.items()})
-        forward(problem, inputs, outputs, context)
-
-    monkeypatch.setattr(backend, "forward", spy)
+    runs = []
+    watch(monkeypatch, target.backend, runs.append)
     arrays = {n: a for n, a in put(target, layer_inputs(0)).items() if n not in ("mask", "grad_y")}
     y = pacx.conv(**arrays, backend=target.backend)
     assert type(y) is type(arrays["x"])
+    seen = {name: buffer.address for name, buffer in (runs[0].inputs | runs[0].outputs).items()}
     assert seen == {name: target.adapter.view(a).address for name, a in (arrays | {"y": y}).items()}
 
 
@@ -98,3 +94,26 @@ def test_a_refused_call_leaves_the_device_working(target):
     with pytest.raises(ValueError, match="takes cpu arrays, but these are on cuda:0"):
         train_step("reference", **arrays)
     assert_step_of(0, target.get(train_step(target.backend, **arrays)))
+
+
+@pytest.mark.parametrize(
+    ("source", "wanted"),
+    [
+        ("int64", "float64"),
+        ("float32", "float16"),
+        *[
+            pytest.param(*pair, marks=pytest.mark.exhaustive)
+            for pair in [("uint16", "float32"), ("float16", "float64"), ("float64", "float16")]
+        ],
+    ],
+)
+def test_numba_arrays_are_cast_by_value(on_numba, source, wanted):
+    host = (40_000 * np.random.default_rng(0).random((2, 3))).astype(source)
+    layout = Layout.dense(host.shape, wanted)
+    found = on_numba.adapter.convert(on_numba.put(host), layout, on_numba.device)
+    np.testing.assert_array_equal(on_numba.get(found), host.astype(wanted), strict=True)
+
+
+def test_an_output_mask_with_no_divisor_is_true_everywhere(target):
+    _, mask = target.run(pacx.pool, normal(1, 1, 5), normal(1, 1, 5), 3, return_mask=True)
+    np.testing.assert_array_equal(mask, np.ones((1, 1, 3), bool), strict=True)

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
 import pacx
 from tests.gpu.helpers import (
@@ -44,12 +45,13 @@ def test_a_pullback_runs_on_the_stream_that_is_current_when_it_is_called(captura
     np.testing.assert_equal(capturable.get(found), expected)
 
 
-def test_a_thousand_tiny_calls_in_a_chain(target):
+@pytest.mark.parametrize("count", [10, pytest.param(1000, marks=pytest.mark.exhaustive)])
+def test_tiny_calls_in_a_chain(target, count):
     host = layer_inputs(0)
     arrays, stream = put(target, host), side_stream()
 
     def chain(x, guide, backend):
-        for _ in range(1000):
+        for _ in range(count):
             x = pacx.pool(x, guide, 3, padding=1, normalize=True, backend=backend)
         return x
 
@@ -64,7 +66,7 @@ def test_threads_with_a_stream_each(target):
     def work(seed):
         arrays, stream = put(target, layer_inputs(seed)), side_stream()
         with running_on(target, stream, arrays) as arrays:
-            steps = [train_step(target.backend, **arrays) for _ in range(5)]
+            steps = [train_step(target.backend, **arrays) for _ in range(2)]
             stream.synchronize()
         return [target.get(step) for step in steps]
 

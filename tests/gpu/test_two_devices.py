@@ -7,7 +7,8 @@ import cupy
 import pytest
 
 from pacx.kernels.contract import Device
-from tests.gpu.helpers import assert_step_of, layer_inputs, put, train_step
+from tests.gpu.helpers import assert_step_of, framework, layer_inputs, put, train_step
+from tests.subprocesses import run_on_virtual_gpu
 
 SECOND = Device("cuda", 1)
 
@@ -31,6 +32,30 @@ def test_a_new_thread_reaches_the_second_device(target):
     with ThreadPoolExecutor(1) as pool:
         found = pool.submit(train_step, target.backend, **arrays).result()
     assert_step_of(0, second.get(found))
+
+
+ONLY_THE_SECOND = """
+import sys, threading
+import numpy as np, pacx
+from pacx.kernels.contract import Device
+from tests import virtual_gpu
+
+def work():
+    adapter = pacx.adapters.FRAMEWORKS[sys.argv[2]].load()
+    x = adapter.from_numpy(np.ones((1, 1, 3)), "float32", Device("cuda", 1))
+    y = pacx.pool(x, None, 3, kernel=x.reshape(1, 1, 3, 1), backend=sys.argv[1])
+    print(adapter.to_numpy(y))
+
+thread = threading.Thread(target=work)
+thread.start(), thread.join()
+print(virtual_gpu.has_context(0), virtual_gpu.has_context(1))
+"""
+
+
+@pytest.mark.virtual
+def test_a_new_thread_on_the_second_device_makes_no_context_on_the_first(target):
+    output = run_on_virtual_gpu("-c", ONLY_THE_SECOND, target.backend, framework(target))
+    assert output == "[[[3.]]]\nFalse True\n"
 
 
 @pytest.mark.parametrize("name", ["guide", "weight", "grad_y"])

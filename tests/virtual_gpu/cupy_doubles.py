@@ -11,7 +11,8 @@ def install():
     cupy = importlib.import_module("cupy")
     runtime, generators = cupy.cuda.runtime, []
 
-    def sort(dtype, address, keys, shape):
+    def sort(dtype, address, keys, shape, descending=False):
+        assert not descending
         memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
         rows = np.frombuffer(memory, dtype).reshape(shape)  # a device's memory is the host's
         cupy.cuda.get_current_stream().launch_host_func(np.ndarray.sort, rows)
@@ -37,6 +38,14 @@ def install():
     def normal(generator, size, mean, deviation):
         return generator.normal(mean, deviation, size)
 
+    class Generator:
+        def __init__(self, seed=None):
+            self.host = np.random.default_rng(seed)
+
+        def __getattr__(self, name):
+            return lambda *args, **kwargs: cupy.asarray(getattr(self.host, name)(*args, **kwargs))
+
+    cupy.random.default_rng = Generator
     importlib.import_module("cupy.cuda.thrust").sort = sort
     vars(importlib.import_module("cupy_backends.cuda.libs.curand")).update(
         createGenerator=create,

@@ -31,12 +31,13 @@ Status load(Module** module, const char* image, int device) {
   try {
     const auto program = std::make_shared<const ptx::Program>(image);
     if (program->capability > capability()) return NO_BINARY_FOR_GPU;
-    if (program->static_shared_bytes > DEFAULT_SHARED_BYTES) return INVALID_PTX;
-    const u32 limit = DEFAULT_SHARED_BYTES - program->static_shared_bytes;
     *module = new Module;
-    for (const auto& [name, function] : program->functions)
+    for (const auto& [name, function] : program->functions) {
+      if (function.static_shared_bytes > DEFAULT_SHARED_BYTES) return INVALID_PTX;
+      const u32 limit = DEFAULT_SHARED_BYTES - function.static_shared_bytes;
       (*module)->kernels[std::string(name)] = {
           program, &function, std::string(name), device, {limit, limit}};
+    }
     return OK;
   } catch (const ptx::Fault& fault) {
     return std::fprintf(stderr, "virtual GPU: %s\n", fault.what.c_str()), INVALID_PTX;
@@ -90,7 +91,7 @@ API Status cuKernelGetFunction(Kernel** function, Kernel* kernel) { return *func
 // Registers and the like are ptxas's to decide, and read as zero.
 API Status cuKernelGetAttribute(int* value, int attribute, Kernel* kernel, int device) {
   *value = attribute == MAX_THREADS                ? kernel->function->most_threads
-           : attribute == STATIC_SHARED_BYTES      ? kernel->program->static_shared_bytes
+           : attribute == STATIC_SHARED_BYTES      ? kernel->function->static_shared_bytes
            : attribute == MAX_DYNAMIC_SHARED_BYTES ? kernel->dynamic_shared_limit[device]
                                                    : 0;
   return OK;
@@ -98,7 +99,7 @@ API Status cuKernelGetAttribute(int* value, int attribute, Kernel* kernel, int d
 
 API Status cuKernelSetAttribute(int attribute, u32 value, Kernel* kernel, int device) {
   if (attribute != MAX_DYNAMIC_SHARED_BYTES) return attribute == CARVEOUT ? OK : INVALID_VALUE;
-  if (value > most_shared_bytes() - kernel->program->static_shared_bytes) return INVALID_VALUE;
+  if (value > most_shared_bytes() - kernel->function->static_shared_bytes) return INVALID_VALUE;
   return kernel->dynamic_shared_limit[device] = value, OK;
 }
 

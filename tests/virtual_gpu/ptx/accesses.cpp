@@ -54,6 +54,15 @@ Instruction transfer(Space space, Address address, std::vector<Register> values,
   });
 }
 
+// A kernel's parameter is the same in every lane, so one lane reads it.
+Instruction load_once(Instruction load, std::vector<Register> values) {
+  return acting([values, load = std::move(load.action)](Warp& warp, Mask lanes) {
+    load->run(warp, lanes == ALL ? 1 : lanes);
+    if (lanes == ALL)
+      for (Register value : values) std::fill_n(warp[value].values, LANES, u64{warp[value][0]});
+  });
+}
+
 template <bool LOADS> Instruction load_or_store(Statement& s) {
   take_hints(s);
   const Space space = take_space(s);
@@ -63,7 +72,9 @@ template <bool LOADS> Instruction load_or_store(Statement& s) {
                       : type.bytes() == 2 ? transfer<u16, LOADS>
                       : type.bytes() == 4 ? transfer<u32, LOADS>
                                           : transfer<u64, LOADS>;
-  return decode(space, {s, LOADS}, values, {8 * type.bytes(), type.is_signed()});
+  Instruction result = decode(space, {s, LOADS}, values, {8 * type.bytes(), type.is_signed()});
+  const bool is_parameter = LOADS && s.operand(1).is_kernel_parameter;
+  return is_parameter ? load_once(std::move(result), values) : std::move(result);
 }
 
 Instruction convert_address(Statement& s) {

@@ -11,7 +11,7 @@ namespace {
 
 struct Symbol {
   Register holder;
-  bool is_predicate = false;
+  bool is_predicate = false, is_kernel_parameter = false;
 };
 
 // What one pair of braces declares.
@@ -131,7 +131,10 @@ class Parser {
     if (!tokens.accept(";")) {
       found.start = statements.size();
       within = &(program.functions[name] = found);
+      const u32 common_bytes = shared_bytes;
       body();
+      program.functions[name].static_shared_bytes = shared_bytes;
+      if (is_kernel) shared_bytes = common_bytes;  // no other kernel sees this one's variables
       add({&program, within, 0, "ret"}, {{ALWAYS}}, "ret");
     }
     close_scope();
@@ -188,7 +191,8 @@ class Parser {
   }
 
   u64 define(const Variable& variable, u64 address) {
-    scope->symbols[variable.name] = {constant(address)};
+    scope->symbols[variable.name] = {constant(address), false,
+                                     address >> SPACE_SHIFT == u64(Space::parameters)};
     return address;
   }
 
@@ -198,8 +202,7 @@ class Parser {
 
   void shared_variable() {
     const Variable found = variable();
-    define(found, found.count ? STATIC_SHARED + reserve(program.static_shared_bytes, found)
-                              : DYNAMIC_SHARED);
+    define(found, found.count ? STATIC_SHARED + reserve(shared_bytes, found) : DYNAMIC_SHARED);
     tokens.expect(";");
   }
 
@@ -267,9 +270,11 @@ class Parser {
     if (word == "-" || std::isdigit(word[0]))
       return operand.registers.push_back(constant(number()));
     tokens.next();
-    if (const Symbol* symbol = look_up(word))
-      operand.registers.push_back(symbol->holder), operand.is_predicate = symbol->is_predicate;
-    else operand.name = word;
+    const Symbol* const symbol = look_up(word);
+    if (!symbol) return void(operand.name = word);
+    operand.registers.push_back(symbol->holder);
+    operand.is_predicate = symbol->is_predicate;
+    operand.is_kernel_parameter = symbol->is_kernel_parameter;
   }
 
   // A member of a family gets its register on first use: compilers leave many unused.
@@ -313,6 +318,7 @@ class Parser {
   Scope* scope = &scopes.front();
   std::vector<Scope*> open_scopes{scope};
   const Function* within = nullptr;
+  u32 shared_bytes = 0;
   std::vector<Pending> statements;
 };
 

@@ -90,7 +90,7 @@ struct Function {
   u32 start = 0;
   std::vector<Slot> parameters, results;
   Register return_to = SINK;  // SINK in a kernel
-  u32 most_threads = 1024;
+  u32 most_threads = 1024, static_shared_bytes = 0;
 };
 
 struct Program {
@@ -102,7 +102,7 @@ struct Program {
   std::map<std::string_view, Function> functions;
   std::map<u64, Register> constants;
   Register registers = FIRST_FREE;
-  u32 static_shared_bytes = 0, local_bytes = 0;
+  u32 local_bytes = 0;
   mutable std::vector<u8> variables;  // those in .global and .const
 };
 

@@ -210,7 +210,7 @@ bool Warp::release_gathered() {
 void run(const Launch& launch) {
   const Program& program = *launch.program;
   Block block{launch,
-              {window(Space::shared) + STATIC_SHARED, program.static_shared_bytes, 0},
+              {window(Space::shared) + STATIC_SHARED, launch.kernel->static_shared_bytes, 0},
               {window(Space::shared) + DYNAMIC_SHARED, launch.dynamic_shared_bytes, 0},
               {window(Space::parameters), launch.parameters.size(), WRITTEN},
               {window(Space::variables), program.variables.size(), WRITTEN}};

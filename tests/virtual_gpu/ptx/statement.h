@@ -14,7 +14,7 @@ struct Unknown {};  // thrown by a decoder
 
 struct Operand {
   std::vector<Register> registers;  // several in {a, b}, (a, b) and a|b
-  bool negated = false, is_predicate = false;
+  bool negated = false, is_predicate = false, is_kernel_parameter = false;
   i64 offset = 0;                // in [a + offset]
   std::string_view name = {};    // of a label or a function
   std::vector<u32> places = {};  // where the label is, or each label of a table

@@ -23,4 +23,5 @@ def as_call(workload: Workload) -> tuple[Callable[..., Any], dict[str, Any]]:
 def plan_workload(
     workload: Workload, precision: str, architecture: int, **options: bool
 ) -> tuple[Planned, Planned]:
-    return plan_call(*as_call(workload), precision, architecture, **options)
+    function, arguments = as_call(workload)
+    return plan_call(function, arguments, precision, architecture, **options)

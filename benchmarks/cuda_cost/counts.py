@@ -70,7 +70,7 @@ def count_launch(start: Start, regions: Sequence[Region]) -> Counts:
     moved = SECTOR_BYTES * scale * tally.sectors
     return Counts(
         listing(start.compiled.cubin).instructions,
-        scale * tally.issued,
+        scale * tally.issued.astype(np.float64),
         tally.repeated > 0,
         Traffic(*[scale * float(count) for count in tally.traffic]),
         memory_bytes=float(np.where(moved > NEARLY_ALL * sizes, sizes, moved).sum()),

@@ -35,7 +35,7 @@ SHARED_BYTES, RESERVED_SHARED_BYTES = 228 * 1024, 1024
 
 def slots(opcode: str) -> float:
     """How many of its pipe's turns an instruction takes. The tensor pipe's is one m16n8k16."""
-    if opcode.startswith("HMMA.1688") and "TF32" not in opcode:
+    if opcode.startswith("HMMA.1684" if "TF32" in opcode else "HMMA.1688"):
         return 0.5
     return 2 if opcode.startswith(("IMAD.WIDE", "IMAD.HI")) else 1
 

@@ -115,7 +115,7 @@ def _rows(entries: dict[str, Any]) -> Iterator[tuple[str, ...]]:
 
     for name in counted():
         for column, dtype in enumerate(DTYPES):
-            both = [entries.get(f"{name} {dtype} {layout}") for layout in LAYOUTS]
+            both = [entries.get(f"{name} {dtype} {layout}", {}) for layout in LAYOUTS]
             if not all(both):
                 continue
             rooflines = both[0]["rooflines"]

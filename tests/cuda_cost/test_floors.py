@@ -12,7 +12,7 @@ from benchmarks.machine_code import compiler
 from pacx.bench.workloads import WORKLOADS
 
 UPDATE = "if that is meant, run python -m benchmarks.cuda_cost --update"
-USUAL = ("bilateral bfloat16 contiguous", "volume float32 channels_last")
+USUAL = ("bilateral bfloat16 contiguous", "bilateral bfloat16 channels_last")
 
 
 def case_of(key):

@@ -10,7 +10,9 @@ from benchmarks.cuda_cost import counts, h100
 from benchmarks.machine_code import interpreter
 from benchmarks.machine_code.compiler import compile_text
 from benchmarks.machine_code.interpreter import MachineError, Region, Start
+from pacx.kernels.cupy_raw.plan.variant import Sample
 from pacx.kernels.cupy_raw.run import source
+from tests.cupy_raw.variants import check
 
 
 def start(body, addresses, threads=32, blocks=1, shared_bytes=0):
@@ -95,6 +97,14 @@ def test_a_tensor_core_product_and_a_wrong_lane_layout():
     np.testing.assert_array_equal(run(PRODUCT, halves, size=128), expected)
     wrong = PRODUCT.replace("t % 16 * 8 + t / 16 * 4", "t / 2 * 8 + t % 2 * 4")
     assert np.mean(run(wrong, halves, size=128) == expected) < 0.2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("precision", ["bfloat16", "float16", "tf32", "float32"])
+def test_the_general_convolution_is_right_as_machine_code(precision):
+    """There NVIDIA's compiler chooses the lanes, so it checks the tables from another side."""
+    shapes = {"x": (1, 32, 5, 9), "guide": (1, 2, 5, 9), "weight": (32, 32, 3, 3)}
+    check(None, Sample("conv", shapes, {"padding": 1}), precision, "machine", tuned=False)
 
 
 def test_a_copy_is_poison_until_its_group_is_waited_for():

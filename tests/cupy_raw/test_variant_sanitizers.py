@@ -23,7 +23,8 @@ def test_a_sample_has_no_race(name, number):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize(("name", "number"), [case(variant, 0) for variant in VARIANTS])
-def test_missing_barriers_are_caught(name, number):
-    result = sanitized("thread", name, number, "__syncthreads();", ";", module=MODULE)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [variant.name for variant in VARIANTS])
+def test_missing_barriers_are_caught(name):
+    result = sanitized("thread", name, "0", "__syncthreads();", ";", module=MODULE)
     assert "data race" in result.stderr

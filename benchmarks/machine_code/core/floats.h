@@ -23,7 +23,9 @@ struct Flush {
   float least;
 
   explicit Flush(Instruction& in) : least(in.take("FTZ") ? 0x1p-126f : 0) {}
-  float operator()(float v) const { return as_float(as_word(v) & (std::fabs(v) < least ? 1u << 31 : ALL)); }
+  float operator()(float v) const {
+    return as_float(as_word(v) & (std::fabs(v) < least ? 1u << 31 : ALL));
+  }
 };
 
 // Runs the action under the instruction's rounding mode.
@@ -38,7 +40,8 @@ inline Action rounded(Instruction& in, Action action) {
   };
 }
 
-template <class F, class... Sources> Action arithmetic(Instruction& in, F formula, Sources... sources) {
+template <class F, class... Sources>
+Action arithmetic(Instruction& in, F formula, Sources... sources) {
   const Flush flush(in);
   const int reg = in.reg(0);
   const auto flushed = [=](auto... values) { return flush(formula(flush(values)...)); };
@@ -82,12 +85,17 @@ inline Action float_to_integer(Instruction& in) {
   in.ignore({"FTZ", "NTZ"});
   const auto convert = [&](auto zero) {
     using Limits = std::numeric_limits<decltype(zero)>;
-    return assign(in.reg(0), [=](float v) -> decltype(zero) {
-      return v != v ? 0 : std::clamp<long double>(whole(v), Limits::min(), Limits::max());
-    }, in.real(1));
+    return assign(
+        in.reg(0),
+        [=](float v) -> decltype(zero) {
+          return v != v ? 0 : std::clamp<long double>(whole(v), Limits::min(), Limits::max());
+        },
+        in.real(1));
   };
-  return type == "U32" ? convert(u32()) : type == "U64" ? convert(u64())
-       : type == "S64" ? convert(i64()) : convert(i32());
+  return type == "U32"   ? convert(u32())
+         : type == "U64" ? convert(u64())
+         : type == "S64" ? convert(i64())
+                         : convert(i32());
 }
 
 inline Action integer_to_float(Instruction& in) {
@@ -97,24 +105,35 @@ inline Action integer_to_float(Instruction& in) {
   if (in.text(1).find('.') != Text::npos) fail("a part of a register");
   in.ignore({"F32"});
   const auto convert = [=](u64 v) {
-    return is_unsigned ? float(v << (64 - bits) >> (64 - bits)) : float(i64(v << (64 - bits)) >> (64 - bits));
+    return is_unsigned ? float(v << (64 - bits) >> (64 - bits))
+                       : float(i64(v << (64 - bits)) >> (64 - bits));
   };
-  return rounded(in, assign(in.reg(0), convert, bits == 64 ? in.wide(1) : Pair<u64>{in.word(1), {}}));
+  return rounded(in,
+                 assign(in.reg(0), convert, bits == 64 ? in.wide(1) : Pair<u64>{in.word(1), {}}));
 }
 
 inline Action float_to_float(Instruction& in) {
-  const Text to = in.take_one({"F16", "BF16", "TF32", "F32", "F64"}), from = in.take_one({"F32", "F64"});
+  const Text to = in.take_one({"F16", "BF16", "TF32", "F32", "F64"}),
+             from = in.take_one({"F32", "F64"});
   const HalfFormat format{to == "BF16"};
   const int reg = in.reg(0);
   in.ignore({"FTZ"});
-  if (from == "F64" && to == "F32") return assign(reg, [](double v) { return float(v); }, in.real64(1));
+  if (from == "F64" && to == "F32")
+    return assign(reg, [](double v) { return float(v); }, in.real64(1));
   if (from != "F32") fail("unknown conversion");
   if (to == "F64") return assign(reg, [](float v) { return double(v); }, in.real(1));
-  if (to == "TF32" && in.take("PACK_B")) return assign(reg, [](float v) {
-    return v != v ? 0x7fffe000 : (as_word(v) + 0xfff + (as_word(v) >> 13 & 1)) & ~0x1fffu;
-  }, in.real(1));
-  if (!in.take("PACK_AB")) return assign(reg, [=](float v) { return format.narrow(v); }, in.real(1));
-  const auto pack = [=](float high, float low) { return format.narrow(high) << 16 | format.narrow(low); };
+  if (to == "TF32" && in.take("PACK_B"))
+    return assign(
+        reg,
+        [](float v) {
+          return v != v ? 0x7fffe000 : (as_word(v) + 0xfff + (as_word(v) >> 13 & 1)) & ~0x1fffu;
+        },
+        in.real(1));
+  if (!in.take("PACK_AB"))
+    return assign(reg, [=](float v) { return format.narrow(v); }, in.real(1));
+  const auto pack = [=](float high, float low) {
+    return format.narrow(high) << 16 | format.narrow(low);
+  };
   return assign(reg, pack, in.real(1), in.real(2));
 }
 
@@ -128,7 +147,8 @@ struct Halves {
   Halves(Instruction& in, int i, HalfFormat format) : format(format) {
     const Text text = in.text(i);
     if (is_number(text)) {
-      word.flip = format.narrow(parse_number(text)) << 16 | format.narrow(parse_number(in.text(i + 1)));
+      word.flip =
+          format.narrow(parse_number(text)) << 16 | format.narrow(parse_number(in.text(i + 1)));
       in.operands.erase(in.operands.begin() + i);
       return;
     }
@@ -139,9 +159,11 @@ struct Halves {
   }
 
   std::array<std::array<float, 2>, WARP> in(const Warp& warp) const {
-    return per_lane([&](u32 v) {
-      return std::array{format.widen(v >> shifts[0]), format.widen(v >> shifts[1])};
-    }, word.in(warp));
+    return per_lane(
+        [&](u32 v) {
+          return std::array{format.widen(v >> shifts[0]), format.widen(v >> shifts[1])};
+        },
+        word.in(warp));
   }
 };
 
@@ -151,16 +173,20 @@ inline Action half_instruction(Instruction& in) {
   const int first = in.name == "HSETP2" ? 2 : 1;
   const Halves a(in, first, format), b(in, first + 1, format);
   const auto both = [&](auto formula, auto... sources) {
-    return assign(in.reg(0), [=](auto... pairs) {
-      return format.narrow(formula(pairs[0]...)) | format.narrow(formula(pairs[1]...)) << 16;
-    }, sources...);
+    return assign(
+        in.reg(0),
+        [=](auto... pairs) {
+          return format.narrow(formula(pairs[0]...)) | format.narrow(formula(pairs[1]...)) << 16;
+        },
+        sources...);
   };
   if (in.name == "HADD2" && in.take("F32"))
     return assign(in.reg(0), [](auto a, auto b) { return a[0] + b[0]; }, a, b);
   if (in.name == "HADD2") return both([](float a, float b) { return a + b; }, a, b);
   if (in.name == "HMUL2") return both([](float a, float b) { return a * b; }, a, b);
   if (in.name == "HFMA2")
-    return both([](float a, float b, float c) { return fmaf(a, b, c); }, a, b, Halves(in, 3, format));
+    return both([](float a, float b, float c) { return fmaf(a, b, c); }, a, b,
+                Halves(in, 3, format));
   if (in.name == "HMNMX2") {
     const bool least = in.text(3) == "PT", keeps_nan = in.take("NAN");
     if (!least && in.text(3) != "!PT") fail("a choice that varies");
@@ -171,9 +197,12 @@ inline Action half_instruction(Instruction& in) {
   if (in.name == "HSET2") {
     const u32 yes = in.take("BF") ? format.narrow(1) : 0xffff;
     if (join.kind != 'A') fail("unknown join");
-    return assign(in.reg(0), [=](auto a, auto b, u32 also) {
-      return also * (holds(a[0], b[0]) * yes | holds(a[1], b[1]) * yes << 16);
-    }, a, b, join.other);
+    return assign(
+        in.reg(0),
+        [=](auto a, auto b, u32 also) {
+          return also * (holds(a[0], b[0]) * yes | holds(a[1], b[1]) * yes << 16);
+        },
+        a, b, join.other);
   }
   const bool together = in.take("H_AND");
   return [=, p = in.predicate(0).number, q = in.predicate(1).number](Warp& warp, Mask mask) {
@@ -198,14 +227,16 @@ inline Action decode_float(Instruction& in) {
     return arithmetic(in, [=](float a, float b) { return a * scale * b; }, in.real(1), in.real(2));
   }
   if (name == "MUFU") return special_function(in);
-  if (name == "FRND") return arithmetic(in, [whole = to_whole(in)](float v) { return float(whole(v)); }, in.real(1));
+  if (name == "FRND")
+    return arithmetic(in, [whole = to_whole(in)](float v) { return float(whole(v)); }, in.real(1));
   if (name == "FSEL") {
     in.ignore({"FTZ"});
     const auto select = [](float a, float b, u32 first) { return first ? a : b; };
     return assign(in.reg(0), select, in.real(1), in.real(2), in.predicate(3));
   }
   if (name == "FMNMX") {
-    const auto choose = [flush = Flush(in), keeps_nan = in.take("NAN")](float a, float b, u32 least) {
+    const auto choose = [flush = Flush(in), keeps_nan = in.take("NAN")](float a, float b,
+                                                                        u32 least) {
       return flush(extreme(a, b, least, keeps_nan));
     };
     return assign(in.reg(0), choose, in.real(1), in.real(2), in.predicate(3));
@@ -226,7 +257,8 @@ inline Action decode_float(Instruction& in) {
       warp.set(p, lanes_where(slow, a.in(warp), b.in(warp)), mask);
     };
   if (name == "DADD") return assign(in.reg(0), add, in.real64(1), in.real64(2));
-  if (name == "DMUL") return assign(in.reg(0), std::multiplies<double>(), in.real64(1), in.real64(2));
+  if (name == "DMUL")
+    return assign(in.reg(0), std::multiplies<double>(), in.real64(1), in.real64(2));
   if (name == "DFMA") return assign(in.reg(0), fused, in.real64(1), in.real64(2), in.real64(3));
   if (name == "DSETP") return set_predicates(in, Comparison(in), in.real64(2), in.real64(3));
   if (name == "F2I") return float_to_integer(in);

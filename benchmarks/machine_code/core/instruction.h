@@ -1,4 +1,4 @@
-// One line of a listing, taken apart, and the ways to turn a formula on its operands into an Action.
+// One line of a listing, taken apart, and ways to turn a formula on its operands into an Action.
 #pragma once
 #include "machine.h"
 
@@ -210,10 +210,11 @@ template <class F, class... Sources> Action assign(int reg, F formula, Sources..
   return [=](Warp& warp, Mask mask) {
     const auto values = per_lane(formula, sources.in(warp)...);
     if constexpr (sizeof(values[0]) == 4) warp.write(reg, cast_bits<Lanes>(values), mask);
-    else for (int part : {0, 1}) {
-      const auto word = [&](auto value) { return u32(cast_bits<u64>(value) >> 32 * part); };
-      warp.write(following(reg, part), per_lane(word, values), mask);
-    }
+    else
+      for (int part : {0, 1}) {
+        const auto word = [&](auto value) { return u32(cast_bits<u64>(value) >> 32 * part); };
+        warp.write(following(reg, part), per_lane(word, values), mask);
+      }
   };
 }
 
@@ -235,8 +236,8 @@ struct Comparison {
       if (++orders == 16) fail("unknown comparison");
   }
   template <class T> bool operator()(T a, T b) const {
-    return orders & ((a < b) * LESS | (a == b) * EQUAL | (a > b) * GREATER |
-                     (a != a || b != b) * UNORDERED);
+    return orders &
+           ((a < b) * LESS | (a == b) * EQUAL | (a > b) * GREATER | (a != a || b != b) * UNORDERED);
   }
 };
 
@@ -253,7 +254,8 @@ struct Join {
 };
 
 // `xSETP P, Q, a, b, R`: P = test joined with R, and Q = not test joined with R.
-template <class F, class... Sources> Action set_predicates(Instruction& in, F test, Sources... sources) {
+template <class F, class... Sources>
+Action set_predicates(Instruction& in, F test, Sources... sources) {
   const int holds = in.predicate(0).number, fails = in.predicate(1).number;
   const Join join(in, 4);
   return [=](Warp& warp, Mask mask) {

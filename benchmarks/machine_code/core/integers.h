@@ -106,7 +106,8 @@ inline Action least_or_most(Instruction& in) {
     return relu && i32(result) < 0 ? 0 : result;
   };
   const Word added = adds ? in.word(2) : Word{};
-  return assign(in.reg(0), choose, in.word(1), added, in.word(2 + adds), in.word(-2), in.predicate(-1));
+  return assign(in.reg(0), choose, in.word(1), added, in.word(2 + adds), in.word(-2),
+                in.predicate(-1));
 }
 
 inline Action compare_integers(Instruction& in) {
@@ -123,7 +124,9 @@ inline Action logic(Instruction& in) {
   in.ignore({"LUT"});
   const int nonzero = in.take_predicate(0, "PT").number, reg = in.reg(0);
   const Word a = in.word(1), b = in.word(2), c = in.word(3);
-  const auto formula = [table = u32(in.integer(4))](u32 a, u32 b, u32 c) { return look_up(table, a, b, c); };
+  const auto formula = [table = u32(in.integer(4))](u32 a, u32 b, u32 c) {
+    return look_up(table, a, b, c);
+  };
   const Predicate also = in.predicate(5);
   return [=](Warp& warp, Mask mask) {
     const Lanes values = per_lane(formula, a.in(warp), b.in(warp), c.in(warp));
@@ -204,8 +207,10 @@ inline Action shuffle(Instruction& in) {
     EACH_LANE(l) {
       const int step = b.in(warp)[l] & 31, segment = c.in(warp)[l] >> 8 & 31;
       const int bound = (l & segment) | (c.in(warp)[l] & 31 & ~segment);
-      const int from = kind == 'U' ? l - step : kind == 'D' ? l + step : kind == 'B' ? l ^ step
-                                   : (l & segment) | (step & ~segment);
+      const int from = kind == 'U'   ? l - step
+                       : kind == 'D' ? l + step
+                       : kind == 'B' ? l ^ step
+                                     : (l & segment) | (step & ~segment);
       const bool exists = kind == 'U' ? from >= bound : from <= bound;
       values[l] = !exists ? a.in(warp)[l] : mask >> from & 1 ? a.in(warp)[from] : ALL;
       valid |= Mask(exists) << l;
@@ -223,7 +228,8 @@ inline Action vote(Instruction& in) {
     Lanes values;
     values.fill(ayes);
     warp.write(ballot, values, mask);
-    warp.set(result, -Mask(kind == "ANY" ? ayes != 0 : ayes == mask || (kind == "EQ" && !ayes)), mask);
+    warp.set(result, -Mask(kind == "ANY" ? ayes != 0 : ayes == mask || (kind == "EQ" && !ayes)),
+             mask);
   };
 }
 
@@ -234,8 +240,12 @@ inline Action reduce(Instruction& in) {
     i64 total = extended(source.in(warp)[__builtin_ctz(mask)], is_unsigned);
     EACH_ACTIVE(l, mask & (mask - 1)) {
       const i64 v = extended(source.in(warp)[l], is_unsigned);
-      total = kind == "OR" ? total | v : kind == "XOR" ? total ^ v : kind == "SUM" ? total + v
-            : kind == "MIN" ? std::min(total, v) : kind == "MAX" ? std::max(total, v) : total & v;
+      total = kind == "OR"    ? total | v
+              : kind == "XOR" ? total ^ v
+              : kind == "SUM" ? total + v
+              : kind == "MIN" ? std::min(total, v)
+              : kind == "MAX" ? std::max(total, v)
+                              : total & v;
     }
     Lanes values;
     values.fill(total);
@@ -247,7 +257,9 @@ inline Action decode_integer(Instruction& in) {
   const Text& name = in.name;
   const auto same = [](auto value) { return value; };
   const auto unary = [&](auto formula) { return assign(in.reg(0), formula, in.word(1)); };
-  const auto binary = [&](auto formula) { return assign(in.reg(0), formula, in.word(1), in.word(2)); };
+  const auto binary = [&](auto formula) {
+    return assign(in.reg(0), formula, in.word(1), in.word(2));
+  };
   if (name == "R2UR") in.take_predicate(0, "PT");
   if (name == "MOV" || name == "R2UR") return unary(same);
   if (name == "CS2R" && in.text(1) == "SRZ")
@@ -272,21 +284,25 @@ inline Action decode_integer(Instruction& in) {
   }
   if (name == "IABS") return unary([](u32 a) { return i32(a) < 0 ? -a : a; });
   if (name == "POPC") return unary([](u32 a) { return __builtin_popcount(a); });
-  if (name == "BREV") return unary([](u32 a) {
-    u32 reversed = 0;
-    for (int bit = 0; bit < 32; ++bit) reversed |= (a >> bit & 1) << (31 - bit);
-    return reversed;
-  });
-  if (name == "FLO" && in.take("U32")) return unary([as_shift = in.take("SH")](u32 a) {
-    return !a ? -1 : as_shift ? __builtin_clz(a) : 31 - __builtin_clz(a);
-  });
-  if (name == "BMSK") return binary([](u32 first, u32 count) {
-    return u32(((u64(1) << std::min(count, 32u)) - 1) << std::min(first, 32u));
-  });
-  if (name == "SGXT") return binary([is_unsigned = in.take("U32")](u32 a, u32 bits) {
-    const int spare = 32 - std::min(bits, 32u);
-    return bits ? u32(extended(a << spare, is_unsigned) >> spare) : 0;
-  });
+  if (name == "BREV")
+    return unary([](u32 a) {
+      u32 reversed = 0;
+      for (int bit = 0; bit < 32; ++bit) reversed |= (a >> bit & 1) << (31 - bit);
+      return reversed;
+    });
+  if (name == "FLO" && in.take("U32"))
+    return unary([as_shift = in.take("SH")](u32 a) {
+      return !a ? -1 : as_shift ? __builtin_clz(a) : 31 - __builtin_clz(a);
+    });
+  if (name == "BMSK")
+    return binary([](u32 first, u32 count) {
+      return u32(((u64(1) << std::min(count, 32u)) - 1) << std::min(first, 32u));
+    });
+  if (name == "SGXT")
+    return binary([is_unsigned = in.take("U32")](u32 a, u32 bits) {
+      const int spare = 32 - std::min(bits, 32u);
+      return bits ? u32(extended(a << spare, is_unsigned) >> spare) : 0;
+    });
   if (name == "SHFL") return shuffle(in);
   if (name == "VOTE" || name == "VOTEU") return vote(in);
   if (name == "REDUX") return reduce(in);

@@ -55,8 +55,10 @@ struct Fragment {
 };
 
 struct Layouts {
-  struct { Fragment a, b, c; } half_k16, half_k8, tf32_k8;  // a is (m, k), b (n, k) and c (m, n)
-  Fragment matrix, transposed_matrix;                       // one 8 x 8 of ldmatrix
+  struct {
+    Fragment a, b, c;
+  } half_k16, half_k8, tf32_k8;        // a is (m, k), b (n, k) and c (m, n)
+  Fragment matrix, transposed_matrix;  // one 8 x 8 of ldmatrix
 };
 
 struct Block {
@@ -100,7 +102,8 @@ struct Warp {
     Lanes& to = registers[reg];
     if (reg >= FIRST_UNIFORM) to.fill(values[__builtin_ctz(mask)]);
     else if (mask == ALL) to = values;
-    else EACH_ACTIVE(l, mask) to[l] = values[l];
+    else
+      EACH_ACTIVE(l, mask) to[l] = values[l];
   }
 
   void set(int predicate, Mask values, Mask mask) {

@@ -20,11 +20,12 @@ inline Action move_matrices(Instruction& in) {
     for (int i = 0; i < count; ++i) {
       u8* rows[8];
       for (int r = 0; r < 8; ++r) rows[r] = shared_cell(block, at[8 * i + r], 16);
-      EACH_LANE(l) for (int e = 0; e < 2; ++e) {
-        u8* in_memory = rows[layout.cell[l][e] / 16] + 2 * (layout.cell[l][e] % 16);
-        u8* in_register = reinterpret_cast<u8*>(&warp.registers[reg + i][l]) + 2 * e;
-        loads ? std::memcpy(in_register, in_memory, 2) : std::memcpy(in_memory, in_register, 2);
-      }
+      EACH_LANE(l)
+        for (int e = 0; e < 2; ++e) {
+          u8* in_memory = rows[layout.cell[l][e] / 16] + 2 * (layout.cell[l][e] % 16);
+          u8* in_register = reinterpret_cast<u8*>(&warp.registers[reg + i][l]) + 2 * e;
+          loads ? std::memcpy(in_register, in_memory, 2) : std::memcpy(in_memory, in_register, 2);
+        }
     }
     block.traffic->shared_waves += shared_waves(at, ALL >> (WARP - 8 * count), 16, false);
   };
@@ -37,7 +38,8 @@ inline Action transpose_matrix(Instruction& in) {
     require_whole_warp(mask);
     const Layouts& layouts = *warp.block->layouts;
     uint16_t cells[8 * 16];
-    EACH_LANE(l) for (int e : {0, 1}) cells[layouts.matrix.cell[l][e]] = warp.registers[from][l] >> 16 * e;
+    EACH_LANE(l)
+      for (int e : {0, 1}) cells[layouts.matrix.cell[l][e]] = warp.registers[from][l] >> 16 * e;
     const auto& turned = layouts.transposed_matrix.cell;
     EACH_LANE(l) warp.registers[to][l] = cells[turned[l][0]] | u32(cells[turned[l][1]]) << 16;
   };
@@ -45,7 +47,8 @@ inline Action transpose_matrix(Instruction& in) {
 
 // mma.sync of 16 x 8 float32 sums. When counting, the product is taken to be zero.
 inline Action multiply_matrices(Instruction& in) {
-  const bool tf32 = in.take("TF32"), deep = in.take_one({"16816", "1688"}) == "16816";
+  const bool tf32 = in.take("TF32");
+  const int depth = in.take("16816") ? 16 : in.take("1688") ? 8 : tf32 && in.take("1684") ? 4 : 0;
   const HalfFormat format{in.take("BF16")};
   if (!in.take("F32")) fail("sums that are not float32");
   return [=, d = in.reg(0), a = in.reg(1), b = in.reg(2), c = in.reg(3)](Warp& warp, Mask mask) {
@@ -54,23 +57,26 @@ inline Action multiply_matrices(Instruction& in) {
     for (int e = 0; e < 4; ++e) sums[e] = warp.registers[following(c, e)];
     if (!warp.block->counting) {
       const Layouts& all = *warp.block->layouts;
-      const auto& layouts = tf32 ? all.tf32_k8 : deep ? all.half_k16 : all.half_k8;
-      const int depth = deep ? 16 : 8;
+      // The fragments of a depth of 4 are the first halves of those of 8.
+      const auto& layouts = tf32 ? all.tf32_k8 : depth == 16 ? all.half_k16 : all.half_k8;
       const auto gather = [&](int reg, const Fragment& layout, int rows, float* cells) {
-        for (int e = 0; e < rows * depth / WARP; ++e) EACH_LANE(l) {
-          const u32 word = warp.registers[following(reg, tf32 ? e : e / 2)][l];
-          cells[layout.cell[l][e]] = tf32 ? as_float(word & ~0x1fffu) : format.widen(word >> 16 * (e % 2));
-        }
+        for (int e = 0; e < rows * depth / WARP; ++e)
+          EACH_LANE(l) {
+            const u32 word = warp.registers[following(reg, tf32 ? e : e / 2)][l];
+            cells[layout.cell[l][e]] =
+                tf32 ? as_float(word & ~0x1fffu) : format.widen(word >> 16 * (e % 2));
+          }
       };
       float left[16 * 16], right[8 * 16];
       gather(a, layouts.a, 16, left);
       gather(b, layouts.b, 8, right);
-      for (int e = 0; e < 4; ++e) EACH_LANE(l) {
-        const int m = layouts.c.cell[l][e] / 16, n = layouts.c.cell[l][e] % 16;
-        double sum = as_float(sums[e][l]);
-        for (int k = 0; k < depth; ++k) sum += double(left[16 * m + k]) * right[16 * n + k];
-        sums[e][l] = as_word(sum);
-      }
+      for (int e = 0; e < 4; ++e)
+        EACH_LANE(l) {
+          const int m = layouts.c.cell[l][e] / 16, n = layouts.c.cell[l][e] % 16;
+          double sum = as_float(sums[e][l]);
+          for (int k = 0; k < depth; ++k) sum += double(left[16 * m + k]) * right[16 * n + k];
+          sums[e][l] = as_word(sum);
+        }
     }
     for (int e = 0; e < 4; ++e) warp.write(following(d, e), sums[e], mask);
   };

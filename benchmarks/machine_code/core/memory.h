@@ -18,7 +18,8 @@ inline void require_aligned(u64 address, int size) {
 inline void load_global(Block& block, u64 address, int size, u8* bytes) {
   const Region& region = region_of(block, address, size);
   if (!block.counting) std::memcpy(bytes, reinterpret_cast<u8*>(address), size);
-  else for (int i = 0; i < size; ++i) bytes[i] = region.fill >> 8 * ((address + i) & 7);
+  else
+    for (int i = 0; i < size; ++i) bytes[i] = region.fill >> 8 * ((address + i) & 7);
 }
 
 inline u8* shared_cell(Block& block, u64 address, int size) {
@@ -41,7 +42,8 @@ inline u8* stack_cell(Warp& warp, int lane, u64 address, int size) {
 inline int shared_waves(const Addresses& at, Mask mask, int size, bool may_join) {
   const int unit = std::max(size, 4), shift = __builtin_ctz(unit), slots = BANKS * 4 / unit;
   const auto paired = [&](int gap) {
-    EACH_LANE(l) if (at[l] != at[l ^ gap]) return false;
+    EACH_LANE(l)
+      if (at[l] != at[l ^ gap]) return false;
     return true;
   };
   const int lanes = slots * (may_join && size > 4 && (paired(1) || paired(2)) ? 2 : 1);
@@ -90,9 +92,10 @@ inline void tally_sectors(Block& block) {
     for (u64 entry : *seen) {
       block.traffic->l2_sectors += entry & 1;
       const u64 address = entry / 2 * SECTOR;
-      if (address != last) for (Region* region : block.regions)
-        if (address + SECTOR > region->begin && address < region->end)
-          ++(seen == &block.sectors_read ? region->sectors_read : region->sectors_written);
+      if (address != last)
+        for (Region* region : block.regions)
+          if (address + SECTOR > region->begin && address < region->end)
+            ++(seen == &block.sectors_read ? region->sectors_read : region->sectors_written);
       last = address;
     }
     seen->clear();
@@ -131,7 +134,8 @@ Action load(int reg, Address address, Width width, Fetch fetch, Tally tally) {
   };
 }
 
-template <class Put, class Tally> Action store(int reg, Address address, Width width, Put put, Tally tally) {
+template <class Put, class Tally>
+Action store(int reg, Address address, Width width, Put put, Tally tally) {
   return [=](Warp& warp, Mask mask) {
     const Addresses at = address.in(warp);
     EACH_ACTIVE(l, mask) {
@@ -196,19 +200,26 @@ inline Action decode_memory(Instruction& in) {
     if (space == 'S' && block.counting) traffic.shared_waves += shared_waves(at, mask, size, loads);
     if (space == 'L') traffic.l1_waves += width.words();
   };
-  if (!loads) return store(reg, address, width, [=](Warp& warp, int lane, u64 at, const u8* bytes) {
-    if (space == 'S') std::memcpy(shared_cell(*warp.block, at, size), bytes, size);
-    else if (space == 'L') std::memcpy(stack_cell(warp, lane, at, size), bytes, size);
-    else if (region_of(*warp.block, at, size); !warp.block->counting)
-      std::memcpy(reinterpret_cast<u8*>(at), bytes, size);
-  }, tally);
+  if (!loads)
+    return store(
+        reg, address, width,
+        [=](Warp& warp, int lane, u64 at, const u8* bytes) {
+          if (space == 'S') std::memcpy(shared_cell(*warp.block, at, size), bytes, size);
+          else if (space == 'L') std::memcpy(stack_cell(warp, lane, at, size), bytes, size);
+          else if (region_of(*warp.block, at, size); !warp.block->counting)
+            std::memcpy(reinterpret_cast<u8*>(at), bytes, size);
+        },
+        tally);
 
   const auto* bank = space == 'C' ? &in.banks->at(parse_integer(in.text(1).substr(2))) : nullptr;
-  return load(reg, address, width, [=](Warp& warp, int lane, u64 at, u8* bytes) {
-    if (space == 'S') std::memcpy(bytes, shared_cell(*warp.block, at, size), size);
-    else if (space == 'G') load_global(*warp.block, at, size, bytes);
-    else if (space == 'L') std::memcpy(bytes, stack_cell(warp, lane, at, size), size);
-    else if (u32(at) + u64(size) > bank->size()) fail("no such constant");
-    else std::memcpy(bytes, &(*bank)[u32(at)], size);
-  }, tally);
+  return load(
+      reg, address, width,
+      [=](Warp& warp, int lane, u64 at, u8* bytes) {
+        if (space == 'S') std::memcpy(bytes, shared_cell(*warp.block, at, size), size);
+        else if (space == 'G') load_global(*warp.block, at, size, bytes);
+        else if (space == 'L') std::memcpy(bytes, stack_cell(warp, lane, at, size), size);
+        else if (u32(at) + u64(size) > bank->size()) fail("no such constant");
+        else std::memcpy(bytes, &(*bank)[u32(at)], size);
+      },
+      tally);
 }

@@ -52,7 +52,8 @@ void decode_control(Instruction& in, Step& step) {
   } else if (name == "BAR" && in.operands.size() <= 2 && in.integer(0) == 0) {
     mark(BARRIER);
     in.ignore({"SYNC", "DEFER_BLOCKING"});
-    if (in.take("RED")) step.ballot = in.take_one({"AND", "OR", "POPC"})[0], step.vote = in.predicate(1);
+    if (in.take("RED"))
+      step.ballot = in.take_one({"AND", "OR", "POPC"})[0], step.vote = in.predicate(1);
   } else if (name == "BSSY") {
     step.action = [b = barrier(0)](Warp& warp, Mask mask) { warp.convergence[b] = mask; };
   } else if (name == "BREAK") {
@@ -75,8 +76,10 @@ void decode_control(Instruction& in, Step& step) {
 // A line is a guard, an opcode and its operands, with a tab after each but the last.
 Step decode(const Text& line, const ConstantBanks& banks) {
   const std::vector<Text> fields = split(line, '\t'), words = split(fields[1], '.');
-  Instruction in{words[0].substr(words[0][0] == 'U'), {words.begin() + 1, words.end()},
-                 {fields.begin() + 2, fields.end()}, &banks};
+  Instruction in{words[0].substr(words[0][0] == 'U'),
+                 {words.begin() + 1, words.end()},
+                 {fields.begin() + 2, fields.end()},
+                 &banks};
   Step step;
   step.decoded = true;
   step.guard = Predicate(fields[0]);
@@ -106,7 +109,9 @@ template <class F> void release(Warp& warp, F waits) {
 bool converge(Warp& warp) {
   for (const Path path : warp.paths) {
     if (path.state == Path::AT_BARRIER) continue;
-    const auto alike = [&](const Path& p) { return p.state == path.state && p.awaited == path.awaited; };
+    const auto alike = [&](const Path& p) {
+      return p.state == path.state && p.awaited == path.awaited;
+    };
     Mask missing = path.state == Path::AT_BSYNC ? warp.convergence[path.awaited] : path.awaited;
     for (const Path& other : warp.paths) missing &= alike(other) ? ~other.lanes : ALL;
     if (!(missing & warp.alive)) return release(warp, alike), true;
@@ -118,8 +123,8 @@ struct Program {
   std::vector<Text> lines;
   ConstantBanks banks;
   std::vector<Step> steps;
-  u64* issued;    // by instruction: how often a warp issued it
-  u8* repeated;   // by instruction: whether one thread ran it twice
+  u64* issued;   // by instruction: how often a warp issued it
+  u8* repeated;  // by instruction: whether one thread ran it twice
   int current = 0;
   u32 ayes = 0, voters = 0, ballot = 0;  // of a barrier that reduces a predicate
 
@@ -147,7 +152,8 @@ struct Program {
       case EXIT: warp.alive &= ~lanes; break;
       case BSYNC: warp.paths.push_back({next, lanes, Path::AT_BSYNC, u32(step.target)}); break;
       case WARPSYNC:
-        warp.paths.push_back({next, lanes, Path::AT_WARPSYNC, step.value.in(warp)[__builtin_ctz(lanes)]});
+        warp.paths.push_back(
+            {next, lanes, Path::AT_WARPSYNC, step.value.in(warp)[__builtin_ctz(lanes)]});
         break;
       case BARRIER:
         warp.paths.push_back({next, lanes, Path::AT_BARRIER});
@@ -231,7 +237,8 @@ struct Job {
 extern "C" const char* run_blocks(Job* job) {
   Program program{split(job->listing, '\n'), {}, {}, job->issued, job->repeated};
   program.steps.resize(program.lines.size());
-  for (int b = 0; b < 8; ++b) program.banks.emplace_back(job->banks[b], job->banks[b] + job->bank_sizes[b]);
+  for (int b = 0; b < 8; ++b)
+    program.banks.emplace_back(job->banks[b], job->banks[b] + job->bank_sizes[b]);
   Block block{};
   block.counting = job->counting;
   block.shared.resize(RESERVED_SHARED + job->shared_bytes);

@@ -92,7 +92,7 @@ def peak_bytes(step: Step, device: str = "cpu") -> int | None:
         before = torch.cuda.memory_allocated()
         step()
         return torch.cuda.max_memory_allocated() - before
-    from pacx.kernels.numba_cpu.arena import Arena
+    from pacx.kernels.numba_cpu.run.arena import Arena
 
     Arena.spare.clear()  # so that kept scratch is counted
     try:

@@ -5,43 +5,60 @@ import shutil
 
 import pytest
 
+from pacx.kernels.numba_cpu import disk_cache
 from tests.subprocesses import finish, run_python, start_python
 
-# The call with the fewest stages. It prints its result, and how many stages came from disk.
-CALL = """
-import numpy as np, pacx
-from pacx.kernels.numba_cpu import entries, jit, spans
-x, kernel = np.arange(4.0).reshape(1, 1, 4), np.ones((1, 1, 3, 2))
-y = pacx.pool(x, None, 3, kernel=kernel, backend="numba_cpu")
-hits = jit.stage(spans.read_rows, "float64").cache_hits
-print(y.ravel(), hits + len(entries.block_runner().stats.cache_hits))
-"""
+# It prints what a small stage computes, and whether that came from disk.
 ONE_STAGE = """
-from pacx.kernels.numba_cpu import jit, sweeps
-print(jit.stage(sweeps.kernel_forward, "float64").address != 0)
+import ctypes, numpy as np
+from pacx.kernels.numba_cpu import jit
+from pacx.kernels.numba_cpu.ops import steps
+stage, values = jit.compiled(steps.clear, "float64"), np.ones(3)
+array, task = np.int64([values.ctypes.data, 0, 0, 0]), np.int64([0, 0, 2, 0])
+ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2)(stage.address)(array.ctypes.data, task.ctypes.data)
+print(values, stage.cache_hits)
 """
+COMPILED, LOADED = "[0. 0. 1.] 0", "[0. 0. 1.] 1"
 
 
 @pytest.fixture(scope="module")
 def filled(tmp_path_factory):
     """A cache that four processes filled together."""
     cache = tmp_path_factory.mktemp("cache")
-    processes = [start_python(CALL, NUMBA_CACHE_DIR=cache) for _ in range(4)]
-    assert [finish(process)[0][:7] for process in processes] == ["[3. 6.]"] * 4
+    processes = [start_python(ONE_STAGE, NUMBA_CACHE_DIR=cache) for _ in range(4)]
+    assert {finish(process)[0] for process in processes} <= {COMPILED, LOADED}
     return cache
 
 
 def test_a_new_process_loads_what_others_compiled(filled):
-    assert run_python(CALL, NUMBA_CACHE_DIR=filled) == "[3. 6.] 2"
+    assert run_python(ONE_STAGE, NUMBA_CACHE_DIR=filled) == LOADED
 
 
-@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
-def test_a_damaged_cache_is_mended(filled, tmp_path, suffix):
+def cut_short(data):
+    return data[: len(data) // 2]
+
+
+def zero_machine_code(data):
+    """The pickle around it stays whole, so Numba loads it."""
+    start = 64 + max(data.find(b"\x7fELF"), 0)
+    return data[:start] + bytes(512) + data[start + 512 :]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "damage"), [("nbi", cut_short), ("nbc", cut_short), ("nbc", zero_machine_code)]
+)
+def test_a_damaged_cache_is_mended(filled, tmp_path, suffix, damage):
     cache = shutil.copytree(filled, tmp_path / "cache")
-    (path,) = cache.rglob(f"*read_rows*.{suffix}")
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    assert run_python(CALL, NUMBA_CACHE_DIR=cache) == "[3. 6.] 1"
-    assert run_python(CALL, NUMBA_CACHE_DIR=cache) == "[3. 6.] 2"
+    (path,) = cache.rglob(f"*clear*.{suffix}")
+    path.write_bytes(damage(path.read_bytes()))
+    assert run_python(ONE_STAGE, NUMBA_CACHE_DIR=cache) == COMPILED
+    assert run_python(ONE_STAGE, NUMBA_CACHE_DIR=cache) == LOADED
+
+
+def test_a_stage_is_stale_once_anything_that_it_imports_changes():
+    names = {path.stem for path in disk_cache._sources("ops.conv")}
+    assert {"conv", "adapt", "spans", "product", "emit", "job", "target"} <= names
+    assert "blocking" not in names
 
 
 def test_with_nowhere_to_write_it_warns_and_works():
@@ -53,14 +70,18 @@ def refuse(*args, **kwargs):
 tempfile.TemporaryFile = refuse
 """
     printed, errors = finish(start_python(read_only + ONE_STAGE))
-    assert printed == "True"
+    assert printed == COMPILED
     assert "Set NUMBA_CACHE_DIR to a writable folder" in errors
 
 
 X86_AVX2 = "+avx2,+avx,+fma,+sse4.2,+bmi2"
 
 
-@pytest.mark.parametrize("features", ["", X86_AVX2], ids=["generic", "widest-below-avx512"])
+@pytest.mark.parametrize(
+    "features",
+    ["", pytest.param(X86_AVX2, marks=pytest.mark.exhaustive)],
+    ids=["generic", "widest-below-avx512"],
+)
 def test_other_vector_widths(features):
     from pacx.kernels.numba_cpu.target import FEATURES
 
@@ -81,6 +102,10 @@ def test_other_vector_widths(features):
         assert_matches_reference(pacx.pool_transpose, x, guide, 3, **options)
         assert_matches_reference(pacx.pool, x[:, :3], x, 3, **options)
         assert_matches_reference(pacx.pool, *noise((1, 45, 9, 31), (1, 2, 9, 31)), 5, **options)
+        assert_matches_reference(pacx.pool, guide, guide, 3, **options | {"stride": 1})
+        x, guide, center = noise((1, 13, 3, 4), (1, 13, 3, 4), (1, 13, 10, 9))
+        options = {"size": (10, 9), "center": center / 4, "affinity": pacx.DotProduct()}
+        assert_matches_reference(pacx.pool, x, guide, 3, backend="numba_cpu", **options)
         print(REGISTER_BYTES)
         """,
         NUMBA_CPU_NAME="generic",

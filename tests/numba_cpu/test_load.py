@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import pacx
-from pacx.kernels.numba_cpu import launch
+from pacx.adapters.launch import forget_plans
+from pacx.kernels import numba_cpu
 from tests.helpers import noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -85,26 +86,28 @@ def test_ctrl_c_stops_a_long_call_and_the_next_works(monkeypatch, two_torch_thre
     picture = kind(noise((1, 3, 900, 900)))
     expected = train(0)
     pacx.pool(picture[..., :70, :70], picture[..., :70, :70], 65)
-    plan_for, done = launch.plan_for, []
+    make_plan, done = numba_cpu.plan, []
 
-    def watched_plan(*key):
-        plan = plan_for.__wrapped__(*key)
-        run = plan.run_blocks
+    def watched_plan(*arguments):
+        plan = make_plan(*arguments)
+        run, blocks = plan.run_task, plan.program.steps[-1].items
 
-        def run_then_interrupt(job, scratch, first, last, slot):
-            run(job, scratch, first, last, slot)
-            done.append((last - first) / plan.waves[0][1])
-            if len(done) == 1:
+        def run_then_interrupt(step, scratch, first, last, slot):
+            run(step, scratch, first, last, slot)
+            done.append((last - first) / blocks)
+            if len(done) == 2:  # the first is the affinity's tables
                 signal.raise_signal(signal.SIGINT)
 
-        plan.run_blocks = run_then_interrupt
+        plan.run_task = run_then_interrupt
         return plan
 
+    forget_plans()
     with monkeypatch.context() as patch:
-        patch.setattr(launch, "plan_for", watched_plan)
+        patch.setattr(numba_cpu, "plan", watched_plan)
         with pytest.raises(KeyboardInterrupt):
             pacx.pool(picture, picture, 65)
-    assert 0 < sum(done) < 0.25
+    forget_plans()
+    assert 0 < sum(done[1:]) < 0.25
     np.testing.assert_equal(train(0), expected)
 
 

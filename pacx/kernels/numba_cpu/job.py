@@ -1,100 +1,434 @@
-"""The record that tells the compiled kernels everything about a call.
+"""The records through which a plan tells the compiled code everything about a call.
 
-All sizes are read from it at run time, so only the dtype is compiled in. Every field is an int64.
-A thread works on its own copy, at the start of its scratch; the kernels call that scratch `s`.
+All sizes are read from them at run time, so only the dtype is compiled in. The spatial axes are
+always three: `z`, `y` and `x`. Offsets, pitches and strides count elements.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
-
-Job = Any
-Spans = Any
-Operand = Any
-Record = Any
-Values = NDArray[Any]
+from pacx.kernels.numba_cpu.simd.pointers import Doubles, Flags, Integers, Pointer, Reals
+from pacx.kernels.numba_cpu.simd.records import Record
 
 ABSENT = -(2**50)  # a position that no shift brings inside an array
+EDGE, REFLECT = 1, 2  # how a position outside an array is brought inside it
 
 
-def _record(names: str, **nested: np.dtype[Any]) -> np.dtype[Any]:
-    return np.dtype([*nested.items(), *((name, np.int64) for name in names.split())])
+class Image(Record):
+    """An array as large as a picture. Its address is null if the call has none."""
+
+    address: Reals
+    mover: int  # the stage of pack/spans.py that moves it; 0 if it does not go through planes
+    n: int
+    c: int
+    z: int
+    y: int
+    x: int
+    tap_z: int  # the strides of a window, in an array shaped like K
+    tap_y: int
+    tap_x: int
+    slot: int  # from one slot's copy of a gradient to the next; 0 if they all share one
 
 
-# A caller's array: its address, or 0 if there is none, the stage that moves it, and its strides.
-# `tz`, `ty` and `tx` are those of K's window. A vector has only `c`, 0 for a single number.
-OPERAND = _record("address mover n c z y x tz ty tx")
-IMAGES = (
-    *("x", "guide", "kernel", "mask", "centre", "y", "output_mask"),
-    *("grad_y", "grad_x", "grad_guide", "grad_kernel", "grad_centre"),
-)
-VECTORS = ("weight", "bias", "alpha", "exponent", "sigma", "spatial_sigma", "scales", "falloff")
+class OutputMask(Record):
+    address: Flags
+    n: int
+    z: int
+    y: int
+    x: int
 
-# How one axis of `x` and the mask, or of the guide, is packed: see blocking.Packing.
-PACKING = _record("size step multiplier divisor runs chain_count run_count")
-# One axis of the output: see blocking.AxisBlocks. `first` and `count` pick a wave's origins, and
-# the last three describe the block in hand.
-AXIS = _record(
-    "output block length step phases origins first count origin phase extent",
-    data=PACKING,
-    guide=PACKING,
-)
-AXES = ("axis_z", "axis_y", "axis_x")
 
-# A list of row pieces in scratch, and the planes they fill: see spans.py.
-SPANS = _record("address count step cells pitch")
-SPAN_WORDS = 5  # cell, z, y, x, length
+class Vector(Record):
+    """The bias, pooling's weight, or a parameter of the affinity."""
 
-# An entry in the table of taps, which lists those of one phase after another.
-TAP_WORDS = 6
-DATA_OFFSET, GUIDE_OFFSET, TAP_Z, TAP_Y, TAP_X, TAP_INDEX = range(TAP_WORDS)
-PHASE_WORDS = 3  # first tap, number of taps, the centre's offset in the guide
+    address: Reals
+    step: int  # 0 if one number serves for all
+    wants_gradient: int
+    first_sum: int  # where that gradient lies among a slot's sums
 
-# Regions of a thread's scratch, in elements from its start: see scratch.py.
-PLANES = (
-    "data grad_data guide grad_guide presence weights valid result transposed panel "
-    "kernel grad_kernel centres grad_centres centre divisor divisors defined"
-)
-# The float64 sums of one slot, in elements from its start, or -1 if not wanted.
-SUMS = ("bias", "weight", "spatial_sigma", "sigma", "alpha", "exponent")
-# The addresses of the stages, or 0: see stages.py.
-STAGES = (
-    "sweep arrange gather_gradient read make_kernel masked_share affinities weigh apply "
-    "drop_masked write_output_mask transpose_grad_y sum_bias pull_back slopes move_kernel "
-    "write_sums fetch pack blocks"
-)
 
-JOB = _record(
-    "arranged partials sums "  # addresses of the arranged weights, and of the slots' totals
-    "is_pool asymmetric normalize keeps_absent applies_gain wants_kernel wants_weight "
-    "in_channels guide_channels heads head_channels group_in group_out taps lanes "
-    "chunk panel_taps weight_pitch weight_size weight_order weight_in weight_out "
-    "slots sums_size kernel_step kernel_pitch all_taps phase_table "
+class Tap(Record):
+    x_offset: int  # from a tile's cell, in the planes of x and the mask
+    guide_offset: int
+    window_offset: int  # from a window's first cell, in a block's box of input cells
+    z: int
+    y: int
+    x: int
+    index: int  # in the flattened window
+
+
+class Phase(Record):
+    first_tap: int
+    tap_count: int
+
+
+class Run(Record):
+    """Cells in a row that hold evenly spaced positions of one axis."""
+
+    cell: int
+    position: int
+    length: int
+
+
+class Packing(Record):
+    """One axis of x and the mask, or of the guide: see planning/axes.py."""
+
+    size: int
+    step: int  # between the positions of a run
+    margin: int  # how far outside the array the border is read
+    runs: Pointer[Run]  # by phase and chain, with positions that count from `base`
+    chain_count: int
+    run_count: int
+    bases: Integers  # for each origin
+    base: int  # that of the block in hand
+    pieces: Pointer[Run]  # the parts of one chain's runs that hold anything
+
+
+class Windows(Record):
+    """Where the windows lie on one axis of cells: see pack/cells.py."""
+
+    slope: int  # output q lies at input coordinate (q * slope + intercept) / divisor
+    intercept: int
+    divisor: int
+    pad: int
+    dilation: int
+    last_start: int  # with the border "shift", the furthest position of a first tap; else -1
+    starts: Integers  # for each output of the block in hand, its first tap's cell
+    drifts: Reals  # and its middle tap's spatial offset
+
+
+class Axis(Record):
+    """One axis of the output. A block holds the outputs `origin + phase + j * step`."""
+
+    output: int
+    block: int
+    length: int  # packed cells
+    step: int
+    phases: int
+    origins: Integers
+    x: Packing
+    guide: Packing
+    windows: Windows
+    origin: int  # these three describe the block in hand
+    phase: int
+    extent: int
+
+
+class Span(Record):
+    """A piece of one row of an image, and the cell of a plane where it starts."""
+
+    cell: int
+    z: int
+    y: int
+    x: int
+    length: int
+
+
+class Spans(Record):
+    """All that a block reads or writes of an image, in order of cells."""
+
+    table: Pointer[Span]
+    count: int
+    step: int  # between the pixels of a span
+    cells: int  # in a plane
+    pitch: int  # between planes
+
+
+class Planes(Record):
+    """Regions of a thread's scratch. Most have a plane for each channel in hand."""
+
+    # Laid out like the input, so that a tap is a constant offset from a tile's cell:
+    x: Reals
+    grad_x: Reals
+    guide: Reals
+    grad_guide: Reals
+    presence: Reals  # v
+    mask: Reals  # M; with no mask, the same memory as `presence`
+    # Laid out like the output, with the block's tiles end to end:
+    valid: Reals  # one where a lane holds an output
+    y: Reals
+    grad_y: Reals
+    centers: Reals
+    grad_centers: Reals
+    divisors: Reals
+    defined: Reals  # the output mask
+    # With a row for each tap and head: see `kernel_rows` in ops/adapt.py.
+    kernel: Reals
+    grad_kernel: Reals
+    dots: Reals
+    # For the tile in hand:
+    center: Reals
+    divisor: Reals
+    panel: Reals
+    # Each of these is explained where it is used:
+    grad_y_transposed: Reals
+    compact: Reals
+    picks: Reals
+    ring: Reals
+
+
+class Pair(Record):
+    """A tap of the window's second half, or the middle one: see ops/pool_few_channels.py."""
+
+    z: int  # its offset from the middle
+    y: int
+    x: int
+    offset: int  # the same in cells
+    index: int
+    ring_start: int
+    ring_rows: int
+
+
+class Link(Record):
+    """A row of affinities, each between a cell and the one at a pair's offset."""
+
+    ring: int
+    cell: int
+    neighbour: int
+    pair: Pointer[Pair]
+
+
+class Term(Record):
+    """One tap of a row of outputs: where its affinities and its neighbours start."""
+
+    ring: int
+    neighbour: int
+
+
+class Pairs(Record):
+    table: Pointer[Pair]
+    count: int
+    row_pitch: int  # in the ring
+    ring_size: int
+    cursors: Integers  # each pair's current row of its ring
+    links: Pointer[Link]
+    link_count: int
+    terms: Pointer[Term]
+    term_count: int
+
+
+class Member(Record):
+    """An output of a cell: see ops/pool_cells.py."""
+
+    lane: int
+    z: int  # in the block
+    y: int
+    x: int
+    channels: Reals  # where its channels lie side by side, in the image in hand
+
+
+class Cell(Record):
+    """The outputs that share a window."""
+
+    window: int  # its first cell, in the block's box of input cells
+    members: Pointer[Member]
+    count: int
+
+
+class Cells(Record):
+    table: Pointer[Cell]
+    count: int
+    members: Pointer[Member]
+    member_count: int
+    box: Reals  # a head's channels for each input cell
+    staged: Reals  # and for each output, where the image itself does not have them side by side
+    pitch: int  # between cells in both
+
+
+class Weights(Record):
+    """A convolution's weights: see pack/weights.py."""
+
+    given: Reals
+    gradient: Reals
+    arranged: Reals
+    partials: Reals  # each slot's share of the gradient, arranged
+    partial_count: int
+    size: int  # when arranged
+    pitch: int
+    order: Integers  # of the taps
+    input_stride: int  # in the caller's array
+    output_stride: int
+    panel_taps: int
+
+
+class Stages(Record):
+    """The address of each stage, or 0 for one that the call does without."""
+
+    list_outputs: int
+    list_centers: int
+    list_inputs: int
+    expand: int
+    contract: int
+    sweep: int
+    read_block: int
+    move_taps: int
+    drop_masked: int
+    fetch: int
+    read_channels: int
+    write_channels: int
+    add_channels: int
+    make_kernel: int
+    masked_share: int
+    exponents: int
+    add_falloff: int
+    affinities: int
+    weigh: int
+    apply: int
+    write_output_mask: int
+    transpose_grad_y: int
+    sum_bias: int
+    slopes: int
+    sum_spatial_sigma: int
+    pull_back: int
+    sweep_rows: int
+    list_links: int
+    pair_slopes: int
+    finish: int
+    pool_four: int
+    list_cells: int
+    open_pixels: int
+    close_pixels: int
+    pack_box: int
+    unpack_box: int
+    dots: int
+    spread: int
+
+
+class Job(Record):
+    """One sweep over the output. A thread works on its own copy, at the start of its scratch."""
+
+    x: Image
+    guide: Image
+    center: Image
+    logits: Image
+    kernel: Image
+    mask: Image
+    y: Image
+    grad_y: Image
+    grad_x: Image
+    grad_guide: Image
+    grad_center: Image
+    grad_logits: Image
+    grad_kernel: Image
+    output_mask: OutputMask
+    weights: Weights
+    tap_weight: Vector
+    bias: Vector
+    parameters: Pointer[Vector]  # in the order that the affinity's module names them
+    affinity_flags: Integers
+
+    rank: int
+    in_channels: int
+    guide_channels: int
+    heads: int
+    head_channels: int
+    head_guides: int
+    group_in: int
+    group_out: int
+    chunk: int  # input channels that are packed at once
+    group_chunks: int
+    all_taps: int
+    window_x: int
+    is_pool: int
+    normalize: int
+    applies_gain: int  # K is divided by the divisor when it is made
+    defers_gain: int  # pooling divides its sums instead
+    all_present: int  # a tap outside the input counts
+    wants_kernel: int  # K's gradient is needed
+    scores_by_products: int  # the guide and the center go through boxes, not planes
+    fold: int
+
+    scales: Reals  # the affinity's own, for each guide channel
+    falloff: Reals  # the same for each tap
+    axis_scales: Reals  # 1 / spatial_sigma
+    tap_offsets: Reals  # (t - m) * d, for each tap and axis
+
+    axis_z: Axis
+    axis_y: Axis
+    axis_x: Axis
+    phases: Pointer[Phase]
+    tap_table: Pointer[Tap]  # phase after phase
+    x_spans: Spans
+    guide_spans: Spans
+    output_spans: Spans
+    center_spans: Spans
+    planes: Planes
+    x_cells: int
+    x_pitch: int
+    guide_pitch: int
+    center_offset: int  # of the middle tap
+    expanded_row: int  # these three are for pack/cells.py
+    column_step: int
+    can_pick: int
+    tile_pitch: int  # these three place the rows of K
+    head_pitch: int
+    tap_pitch: int
+    pairs: Pairs
+    cells: Cells
+    stages: Stages
+
+    sums: Doubles  # gradients that are sums over all pixels; each slot has its own
+    slot_sums: int
+
     # The block and phase in hand:
-    "sample slot tile_table tile_count tap_table tap_count first_tap centre_offset",
-    **dict.fromkeys((*IMAGES, *VECTORS), OPERAND),
-    **dict.fromkeys(AXES, AXIS),
-    **dict.fromkeys(("data_spans", "guide_spans", "output_spans"), SPANS),
-    at=_record(PLANES),
-    sum_at=_record(" ".join(SUMS)),
-    stages=_record(STAGES),
-)
-JOB_WORDS = JOB.itemsize // 8
+    sample: int
+    slot: int
+    first_chunk: int
+    last_chunk: int
+    tiles: Integers  # each one's cell in the input's planes
+    tile_count: int
+    taps: Pointer[Tap]
+    first_tap: int
+    tap_count: int
 
 
-def word(*path: str) -> int:
-    """The index of a field when the record is seen as an array of int64."""
-    kind, offset = JOB, 0
-    for name in path:
-        assert kind.fields is not None
-        kind, start = kind.fields[name][:2]
-        offset += start
-    return offset // 8
+class Origins(Record):
+    first: int
+    count: int
 
 
-def assign(record: Record, **values: int) -> None:
-    for name, value in values.items():
-        record[name] = value
+class Wave(Record):
+    """Blocks of which no two add to the same element, so that they may run at once."""
+
+    job: Pointer[Job]
+    in_scratch: Integers  # the job's words that count from the start of a thread's scratch
+    in_scratch_count: int
+    z: Origins
+    y: Origins
+    x: Origins
+    blocks: int
+    parts: int  # into which the chunks are divided, each of which goes through every block
+
+
+class Task(Record):
+    """A thread's share of a step: the items `first:last`."""
+
+    scratch: Integers
+    first: int
+    last: int
+    slot: int
+
+
+class Step(Record):
+    """`stage(subject, task)` for all items. Steps run one after another."""
+
+    stage: int
+    subject: Integers
+    items: int
+
+
+class Copies(Record):
+    """`count` arrays of `size` elements, end to end, and the one that is to get their sum."""
+
+    total: Reals
+    copies: Reals
+    count: int
+    size: int
+
+
+class Sums(Record):
+    """The same for the slots' float64 sums, which lie `pitch` apart."""
+
+    total: Reals
+    sums: Doubles
+    count: int
+    pitch: int

@@ -1,4 +1,5 @@
-"""Every vector operation that the kernels use, as generic LLVM vectors for any CPU.
+"""What the kernels are written in: additions to Numba, as generic LLVM code for any CPU.
 
-`tiles` has the arithmetic, `memory` the pointers and copies, and `product` the matrix product.
+`pointers` and `records` reach memory, `tiles` has the vector arithmetic, `memory` the copies, and
+`product` the matrix product.
 """

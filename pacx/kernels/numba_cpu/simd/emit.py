@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from math import factorial, log, sqrt
 from typing import Any
 
@@ -15,7 +16,7 @@ Builder = Any
 Value = Any
 Type = Any
 
-INDEX = ir.IntType(64)
+INDEX, VOID = ir.IntType(64), ir.VoidType()
 _INT32 = ir.IntType(32)
 
 
@@ -40,6 +41,13 @@ def shuffle(builder: Builder, left: Value, right: Value, lanes: Sequence[int]) -
     return builder.shuffle_vector(left, right, order)
 
 
+def interleave(builder: Builder, left: Value, right: Value, group: int = 0) -> list[Value]:
+    """Zips the low halves, and the high halves, of each `group` lanes; by default of 128 bits."""
+    width, group = left.type.count, group or 128 // bits(left.type.element)
+    low = [i - i % group + i % group // 2 + i % 2 * width for i in range(width)]
+    return [shuffle(builder, left, right, [i + half for i in low]) for half in (0, group // 2)]
+
+
 def broadcast(builder: Builder, scalar: Value, count: int) -> Value:
     empty = ir.Constant(ir.VectorType(scalar.type, count), ir.Undefined)
     first = builder.insert_element(empty, scalar, ir.Constant(_INT32, 0))
@@ -58,6 +66,24 @@ def _suffix(kind: Type) -> str:
     return f"v{kind.count}f{bits(kind.element)}"
 
 
+def _tagged(builder: Builder, access: Value, kind: Type) -> Value:
+    """Tells LLVM that reals and integers never share memory, so that a loop which stores reals
+    keeps the job's fields in registers."""
+    node = builder.module.add_metadata
+    is_real = isinstance(getattr(kind, "element", kind), ir.FloatType | ir.DoubleType)
+    family = node(["real" if is_real else "integer", node(["pacx"]), index(0)])
+    access.set_metadata("tbaa", node([family, family, index(0)]))
+    return access
+
+
+def read(builder: Builder, address: Value, align: int | None = None) -> Value:
+    return _tagged(builder, builder.load(address, align=align), address.type.pointee)
+
+
+def write(builder: Builder, address: Value, value: Value, align: int | None = None) -> None:
+    _tagged(builder, builder.store(value, address, align=align), value.type)
+
+
 def first_lanes(builder: Builder, count: Value, lanes: int) -> Value:
     """A mask of the first `count` lanes; `count` may be negative or too large."""
     count = builder.select(builder.icmp_signed(">", count, index(lanes)), index(lanes), count)
@@ -71,7 +97,7 @@ def load(builder: Builder, pointer: Value, offset: Value, mask: Value = None) ->
     kind = register_type(pointer.type.pointee)
     address = builder.bitcast(builder.gep(pointer, [offset]), kind.as_pointer())
     if mask is None:
-        return builder.load(address, align=4)
+        return read(builder, address, align=4)
     name = f"llvm.masked.load.{_suffix(kind)}.p0"
     return call(builder, name, kind, address, ir.Constant(_INT32, 4), mask, constant(kind, 0))
 
@@ -81,17 +107,17 @@ def store(
 ) -> None:
     address = builder.bitcast(builder.gep(pointer, [offset]), value.type.as_pointer())
     if mask is None:
-        builder.store(value, address, align=4)
+        write(builder, address, value, align=4)
     else:
         name = f"llvm.masked.store.{_suffix(value.type)}.p0"
-        call(builder, name, ir.VoidType(), value, address, ir.Constant(_INT32, 4), mask)
+        call(builder, name, VOID, value, address, ir.Constant(_INT32, 4), mask)
 
 
 def prefetch(builder: Builder, pointer: Value, offset: Value, level: int = 1) -> None:
     """Asks for a line in this level of the cache. Any address will do: it cannot fault."""
     address = builder.bitcast(builder.gep(pointer, [offset]), ir.IntType(8).as_pointer())
     for_reading, keep, data = (ir.Constant(_INT32, flag) for flag in (0, 4 - level, 1))
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, keep, data)
+    call(builder, "llvm.prefetch.p0", VOID, address, for_reading, keep, data)
 
 
 def loop(
@@ -149,12 +175,18 @@ def _format(kind: Type) -> tuple[Type, int, int]:
     return ir.VectorType(ir.IntType(width), kind.count), mantissa, bias
 
 
-def _power_of_fraction(builder: Builder, fraction: Value) -> Value:
-    """`2^f` for `|f| <= 1/2`, by Taylor's series, economised, and exactly 1 at 0."""
+@cache
+def _economised_series(terms: int) -> list[float]:
+    """Taylor's series of `(2^f - 1) / f`, cut down to so many terms for `|f| <= 1/2`."""
     tail = Polynomial([log(2) ** k / factorial(k) for k in range(1, 18)])
-    terms = 5 if bits(fraction.type.element) == 32 else 11
     tail = tail.convert([-0.5, 0.5], Chebyshev).truncate(terms).convert(kind=Polynomial)
-    slope = _polynomial(builder, fraction, [*map(float, tail.coef)])
+    return [*map(float, tail.coef)]
+
+
+def _power_of_fraction(builder: Builder, fraction: Value) -> Value:
+    """`2^f` for `|f| <= 1/2`, exactly 1 at 0."""
+    terms = 5 if bits(fraction.type.element) == 32 else 11
+    slope = _polynomial(builder, fraction, _economised_series(terms))
     return fma(builder, slope, fraction, constant(fraction.type, 1))
 
 

@@ -1,4 +1,7 @@
-"""Pointers, and copies that touch no element beyond those they are asked for."""
+"""Copies that touch no element beyond those they are asked for.
+
+They avoid stores under a mask where they can: AMD's cores take ten times as long over one.
+"""
 
 from __future__ import annotations
 
@@ -15,41 +18,8 @@ from pacx.kernels.numba_cpu.simd import emit
 from pacx.kernels.numba_cpu.simd.emit import Builder, Type, Value
 from pacx.kernels.numba_cpu.target import IS_X86
 
-Pointer = Any
 _INT = types.int64
-
-
-def pointer_to(kind: Type) -> Any:
-    """An intrinsic that turns an address into a pointer of this type."""
-
-    @intrinsic
-    def from_address(typing: Any, address: Type) -> Any:
-        return kind(_INT), lambda context, builder, _, arguments: builder.inttoptr(
-            arguments[0], context.get_value_type(kind)
-        )
-
-    return from_address
-
-
-integers = pointer_to(types.CPointer(_INT))
-doubles = pointer_to(types.CPointer(types.float64))
-flags = pointer_to(types.CPointer(types.uint8))
-untyped = pointer_to(types.voidptr)
-
-
-@intrinsic
-def reals(typing: Any, like: Type, address: Type) -> Any:
-    """A pointer to `address`, of the same dtype as the pointer `like`."""
-    return like(like, _INT), lambda context, builder, _, arguments: builder.inttoptr(
-        arguments[1], arguments[0].type
-    )
-
-
-@intrinsic
-def advance(typing: Any, pointer: Type, offset: Type) -> Any:
-    return pointer(pointer, _INT), lambda context, builder, _, arguments: builder.gep(
-        arguments[0], [arguments[1]]
-    )
+RegisterMove = Callable[[Value, Value], None]  # takes an offset, and a mask or None
 
 
 @intrinsic
@@ -60,20 +30,33 @@ def prefetch(typing: Any, pointer: Type, offset: Type) -> Any:
     )
 
 
-def _over_registers(
-    builder: Builder, count: Value, width: int, step: Callable[[Value, Value], None]
-) -> None:
-    """Calls `step(offset, mask)` for whole registers, and for the rest under a mask."""
-    whole = builder.sdiv(count, emit.index(width))
+def _width(pointer: Value) -> int:
+    return int(emit.register_type(pointer.type.pointee).count)
 
-    def body(i: Value, _: Sequence[Value]) -> Sequence[Value]:
-        step(builder.mul(i, emit.index(width)), None)
+
+def _repeat(builder: Builder, count: Value, step: int, body: Callable[[Value], None]) -> None:
+    def once(i: Value, _: Sequence[Value]) -> Sequence[Value]:
+        body(builder.mul(i, emit.index(step)))
         return ()
 
-    emit.loop(builder, whole, (), body)
+    emit.loop(builder, count, (), once)
+
+
+def _over_registers(
+    builder: Builder, count: Value, width: int, move: RegisterMove, may_overlap: bool
+) -> None:
+    """Moves whole registers, then the rest: as one that overlaps those, or under a mask."""
+    whole = builder.sdiv(count, emit.index(width))
+    _repeat(builder, whole, width, lambda at: move(at, None))
     done = builder.mul(whole, emit.index(width))
-    with builder.if_then(builder.icmp_signed("<", done, count)):
-        step(done, emit.first_lanes(builder, builder.sub(count, done), width))
+    with builder.if_then(builder.icmp_signed("<", done, count)), ExitStack() as otherwise:
+        if may_overlap:
+            is_long = builder.icmp_signed(">", whole, emit.index(0))
+            then, other = otherwise.enter_context(builder.if_else(is_long))
+            with then:
+                move(builder.sub(count, emit.index(width)), None)
+            otherwise.enter_context(other)
+        move(done, emit.first_lanes(builder, builder.sub(count, done), width))
 
 
 def _put(builder: Builder, to: Value, offset: Value, value: Value, mask: Value, add: bool) -> None:
@@ -88,37 +71,32 @@ def fill(typing: Any, to: Type, count: Type, number: Type) -> Any:
 
     def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> None:
         target, size, scalar = arguments
-        width = emit.register_type(scalar.type).count
-        value = emit.broadcast(builder, scalar, width)
-        _over_registers(
-            builder, size, width, lambda at, mask: emit.store(builder, target, at, value, mask)
-        )
+        value = emit.broadcast(builder, scalar, _width(target))
 
-    return types.void(to, _INT, to.dtype), lower
+        def move(at: Value, mask: Value) -> None:
+            emit.store(builder, target, at, value, mask)
+
+        _over_registers(builder, size, _width(target), move, may_overlap=True)
+
+    return types.void(to, _INT, to.real), lower
 
 
-def _move_strided(
-    builder: Builder, dense: Value, strided: Value, step: int, mask: Value, add: bool, gathers: bool
-) -> None:
-    """One register from or to every `step`-th element of `step` registers."""
-    width = emit.register_type(dense.type.pointee).count
+def _gather(builder: Builder, strided: Value, step: int, mask: Value) -> Value:
+    """One register from every `step`-th element of `step` registers."""
+    width, packed = _width(strided), None
+    if step == 0:
+        return emit.broadcast(builder, emit.read(builder, strided), width)
     bits = ir.VectorType(ir.IntType(1), width)
     wanted, none = mask or emit.constant(bits, 1), emit.constant(bits, 0)
-    packed = None if gathers else emit.load(builder, dense, emit.index(0), mask)
     for at in range(0, step * width, width):
         places = range(at, at + width)
         used = emit.shuffle(
             builder, wanted, none, [width if p % step else p // step for p in places]
         )
-        if gathers:
-            part = emit.load(builder, strided, emit.index(at), used)
-            lanes = [width + i * step - at if i * step in places else i for i in range(width)]
-            packed = emit.shuffle(builder, packed or part, part, lanes)
-        else:
-            spread = emit.shuffle(builder, packed, packed, [p // step for p in places])
-            _put(builder, strided, emit.index(at), spread, used, add)
-    if gathers:
-        _put(builder, dense, emit.index(0), packed, mask, add)
+        part = emit.load(builder, strided, emit.index(at), used)
+        lanes = [width + i * step - at if i * step in places else i for i in range(width)]
+        packed = emit.shuffle(builder, packed or part, part, lanes)
+    return packed
 
 
 def _row_mover(add: bool, gathers: bool) -> Any:
@@ -127,34 +105,32 @@ def _row_mover(add: bool, gathers: bool) -> Any:
         def lower(context: Any, builder: Builder, _: Any, arguments: Sequence[Value]) -> None:
             dense, strided, stride, size = arguments
             target, origin = (dense, strided) if gathers else (strided, dense)
-            width = emit.register_type(dense.type.pointee).count
 
             def one_register(at: Value, mask: Value) -> None:
                 _put(builder, target, at, emit.load(builder, origin, at, mask), mask, add)
 
             def spaced(step: int, at: Value, mask: Value) -> None:
                 there = builder.gep(strided, [builder.mul(at, emit.index(step))])
-                _move_strided(builder, builder.gep(dense, [at]), there, step, mask, add, gathers)
+                emit.store(builder, dense, at, _gather(builder, there, step, mask), mask)
 
-            def one_element(i: Value, _: Sequence[Value]) -> Sequence[Value]:
+            def one_element(i: Value) -> None:
                 cells = builder.gep(dense, [i]), builder.gep(strided, [builder.mul(i, stride)])
-                cell, value = cells[not gathers], builder.load(cells[gathers])
-                builder.store(builder.fadd(builder.load(cell), value) if add else value, cell)
-                return ()
+                cell, value = cells[not gathers], emit.read(builder, cells[gathers])
+                total = builder.fadd(emit.read(builder, cell), value) if add else value
+                emit.write(builder, cell, total)
 
-            # Two is the common stride, and three and four are those of colour pictures. Sparser
-            # masked stores are slower than single ones on many CPUs.
-            movers = {1: one_register} | {
-                n: partial(spaced, n) for n in (2, 3, 4)[: 1 + 2 * gathers]
-            }
+            # Two is the common stride, and three and four are those of colour pictures.
+            movers: dict[int, RegisterMove] = {1: one_register}
+            if gathers:
+                movers |= {n: partial(spaced, n) for n in (0, 2, 3, 4)}
             with ExitStack() as otherwise:
                 for n, mover in movers.items():
                     matches = builder.icmp_signed("==", stride, emit.index(n))
                     then, other = otherwise.enter_context(builder.if_else(matches))
                     with then:
-                        _over_registers(builder, size, width, mover)
+                        _over_registers(builder, size, _width(dense), mover, may_overlap=not add)
                     otherwise.enter_context(other)
-                emit.loop(builder, size, (), one_element)
+                _repeat(builder, size, 1, one_element)
 
         return types.void(row, pixels, _INT, _INT), lower
 
@@ -168,7 +144,71 @@ add_row = _row_mover(add=True, gathers=False)  # pixels[i * step] += row[i]
 
 
 @intrinsic
+def put_alternate(typing: Any, row: Type, pixels: Type, add: Type) -> Any:
+    """`pixels[2 * i] (+)= row[i]` for one register. The odd elements are read and written back."""
+
+    def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> None:
+        dense, strided, adding = arguments
+        width, values = _width(dense), emit.load(builder, dense, emit.index(0))
+        for at in (0, width):
+            old = emit.load(builder, strided, emit.index(at))
+            new = emit.shuffle(builder, values, values, [(at + i) // 2 for i in range(width)])
+            new = builder.select(adding, builder.fadd(old, new), new)
+            mixed = emit.shuffle(builder, new, old, [i + i % 2 * width for i in range(width)])
+            emit.store(builder, strided, emit.index(at), mixed)
+
+    return types.void(row, pixels, types.boolean), lower
+
+
+def _transposed(builder: Builder, rows: list[Value]) -> list[Value]:
+    """Interleaving the two halves of `n` rows, log2(n) times, transposes each `n` lanes."""
+    half = len(rows) // 2
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [row for pair in pairs for row in emit.interleave(builder, *pair, len(rows))]
+    return rows
+
+
+@intrinsic
 def transpose_square(
+    typing: Any, to: Type, to_pitch: Type, source: Type, source_pitch: Type, add: Type
+) -> Any:
+    """`to[c, r] (+)= source[r, c]`, for as many rows and columns as a register has lanes.
+
+    The loads put each 128 bits in their place, so that no shuffle has to cross those.
+    """
+
+    def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> None:
+        target, target_pitch, origin, origin_pitch, adding = arguments
+        width, group = _width(target), 128 // emit.bits(target.type.pointee)
+        piece = ir.VectorType(target.type.pointee, group).as_pointer()
+
+        def pieces(rows: range, column: int) -> Value:
+            if len(rows) > 1:
+                halves = (
+                    pieces(rows[: len(rows) // 2], column),
+                    pieces(rows[len(rows) // 2 :], column),
+                )
+                return emit.shuffle(builder, *halves, range(len(rows) * group))
+            at = builder.add(builder.mul(emit.index(rows[0]), origin_pitch), emit.index(column))
+            return emit.read(builder, builder.bitcast(builder.gep(origin, [at]), piece), align=4)
+
+        columns = []
+        for first in range(0, width, group):
+            rows = [pieces(range(row, width, group), first) for row in range(group)]
+            columns += _transposed(builder, rows)
+        with builder.if_else(adding) as branches:
+            for branch, accumulate in zip(branches, (True, False), strict=True):
+                with branch:
+                    for column, register in enumerate(columns):
+                        at = builder.mul(emit.index(column), target_pitch)
+                        _put(builder, target, at, register, None, accumulate)
+
+    return types.void(to, _INT, source, _INT, types.boolean), lower
+
+
+@intrinsic
+def transpose_corner(
     typing: Any,
     to: Type,
     to_pitch: Type,
@@ -178,40 +218,21 @@ def transpose_square(
     columns: Type,
     add: Type,
 ) -> Any:
-    """`to[c, r] (+)= source[r, c]`, for the rows and columns that one register's width covers."""
+    """The same for the part of a square that lies within `rows` and `columns`, under masks."""
 
     def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> None:
         target, target_pitch, origin, origin_pitch, height, length, adding = arguments
-        width = emit.register_type(target.type.pointee).count
-
-        def place(row: int, pitch: Value, count: Value, mask: Value) -> tuple[Value, Value]:
-            inside = builder.icmp_signed("<", emit.index(row), count)
-            row_mask = builder.select(inside, mask, emit.constant(mask.type, 0))
-            return builder.select(
-                inside, builder.mul(emit.index(row), pitch), emit.index(0)
-            ), row_mask
-
-        mask = emit.first_lanes(builder, length, width)
-        square = [
-            emit.load(builder, origin, *place(row, origin_pitch, height, mask))
-            for row in range(width)
-        ]
-        # Interleaving the two halves of the rows, log2(width) times, transposes them.
-        half = width // 2
-        orders = [[h + i // 2 + i % 2 * width for i in range(width)] for h in (0, half)]
-        for _ in range(width.bit_length() - 1):
-            square = [
-                emit.shuffle(builder, square[row], square[row + half], order)
-                for row in range(half)
-                for order in orders
-            ]
+        width, mask = _width(target), emit.first_lanes(builder, length, _width(target))
+        square = []
+        for row in map(emit.index, range(width)):
+            row = builder.select(builder.icmp_signed("<", row, height), row, emit.index(0))
+            square.append(emit.load(builder, origin, builder.mul(row, origin_pitch), mask))
         mask = emit.first_lanes(builder, height, width)
-        with builder.if_else(adding) as branches:
-            for branch, accumulate in zip(branches, (True, False), strict=True):
-                with branch:
-                    for row, register in enumerate(square):
-                        at, row_mask = place(row, target_pitch, length, mask)
-                        _put(builder, target, at, register, row_mask, accumulate)
+        for column, register in enumerate(_transposed(builder, square)):
+            with builder.if_then(builder.icmp_signed("<", emit.index(column), length)):
+                at = builder.mul(emit.index(column), target_pitch)
+                total = builder.fadd(emit.load(builder, target, at, mask), register)
+                emit.store(builder, target, at, builder.select(adding, total, register), mask)
 
     return types.void(to, _INT, source, _INT, _INT, _INT, types.boolean), lower
 
@@ -232,10 +253,10 @@ def swap_float_mode(typing: Any, keep: Type, enable: Type) -> Any:
             return ir.Constant(word, 0)
         cell = builder.alloca(word)
         address = builder.bitcast(cell, ir.IntType(8).as_pointer())
-        emit.call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), address)
+        emit.call(builder, "llvm.x86.sse.stmxcsr", emit.VOID, address)
         old = builder.load(cell)
         builder.store(builder.or_(builder.and_(old, arguments[0]), arguments[1]), cell)
-        emit.call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), address)
+        emit.call(builder, "llvm.x86.sse.ldmxcsr", emit.VOID, address)
         return old
 
     return types.int32(types.int32, types.int32), lower

@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 
 from pacx.kernels.numba_cpu.simd import emit
 from pacx.kernels.numba_cpu.simd.emit import Builder, Type, Value
+from pacx.kernels.numba_cpu.simd.pointers import PointerType
 from pacx.kernels.numba_cpu.target import TILE_REGISTERS, TILE_ROWS
 
 
@@ -44,7 +45,9 @@ def _emit_block(
         if not is_weight_gradient:
             emit.prefetch(builder, a_rows[0], builder.add(along, line))
         for row in a_rows:
-            factor = emit.broadcast(builder, builder.load(builder.gep(row, [along])), kind.count)
+            factor = emit.broadcast(
+                builder, emit.read(builder, builder.gep(row, [along])), kind.count
+            )
             updated += [emit.fma(builder, factor, value, next(previous)) for value in b_values]
         return updated
 
@@ -89,7 +92,7 @@ def _multiplier(registers: int) -> Any:
                 blocks = builder.sdiv(builder.sub(arguments[7], done[0]), emit.index(height))
                 done = emit.loop(builder, blocks, done, partial(block, height))
 
-        size, mode = types.int64, add if isinstance(add, types.CPointer) else types.boolean
+        size, mode = types.int64, add if isinstance(add, PointerType) else types.boolean
         return types.void(c, size, a, size, size, b, size, size, size, mode), lower
 
     return multiply

@@ -1,6 +1,7 @@
-"""The `Tile`: a few vector registers of neighbouring pixels, with arithmetic lane by lane.
+"""The `Tile`: a few vector registers of neighbouring elements, with arithmetic lane by lane.
 
-`+ - * /` and the functions here take tiles, or numbers that stand for every lane.
+`+ - * /` and the functions here take tiles, or numbers that stand for every lane. Where a function
+needs to know the dtype, it takes any record or pointer of the call.
 """
 
 from __future__ import annotations
@@ -9,31 +10,44 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from pacx.kernels.numba_cpu import target
 from pacx.kernels.numba_cpu.simd import emit
 from pacx.kernels.numba_cpu.simd.emit import Builder, Type, Value
-from pacx.kernels.numba_cpu.target import CACHE_LINE, TILE_REGISTERS, tile_lanes
+from pacx.kernels.numba_cpu.simd.pointers import returns
+from pacx.kernels.numba_cpu.target import TILE_REGISTERS
 
-Tile = Any
+
+class Tile:
+    """For annotations. A tile itself exists only in compiled code."""
+
+    if TYPE_CHECKING:
+
+        def __add__(self, other: Tile | float) -> Tile: ...
+        def __sub__(self, other: Tile | float) -> Tile: ...
+        def __mul__(self, other: Tile | float) -> Tile: ...
+        def __truediv__(self, other: Tile | float) -> Tile: ...
+        def __rtruediv__(self, other: float) -> Tile: ...
+        def __neg__(self) -> Tile: ...
 
 
 class TileType(types.Type):
-    def __init__(self, dtype: Type) -> None:
-        self.dtype = dtype
-        super().__init__(name=f"PacxTile({dtype})")
+    def __init__(self, real: Type, registers: int = TILE_REGISTERS) -> None:
+        self.real, self.registers = real, registers
+        super().__init__(name=f"PacxTile[{real}, {registers}]")
 
 
 @register_model(TileType)
 class _TileModel(models.PrimitiveModel):
     def __init__(self, manager: Any, tile: TileType) -> None:
-        register = emit.register_type(manager.lookup(tile.dtype).get_value_type())
-        super().__init__(manager, tile, ir.ArrayType(register, TILE_REGISTERS))
+        register = emit.register_type(manager.lookup(tile.real).get_value_type())
+        super().__init__(manager, tile, ir.ArrayType(register, tile.registers))
 
 
 def _join(builder: Builder, registers: Sequence[Value]) -> Value:
@@ -43,14 +57,18 @@ def _join(builder: Builder, registers: Sequence[Value]) -> Value:
     return tile
 
 
-def _split(context: Any, builder: Builder, value: Value, kind: Type, dtype: Type) -> list[Value]:
+def _split(context: Any, builder: Builder, value: Value, kind: Type, tile: Type) -> list[Value]:
+    """The registers of a tile, or of a number that stands for a tile of this type."""
     if isinstance(kind, TileType):
-        return [builder.extract_value(value, position) for position in range(TILE_REGISTERS)]
-    scalar = context.cast(builder, value, kind, dtype)
-    return [emit.broadcast(builder, scalar, emit.register_type(scalar.type).count)] * TILE_REGISTERS
+        return [builder.extract_value(value, position) for position in range(kind.registers)]
+    scalar = context.cast(builder, value, kind, tile.real)
+    register = emit.broadcast(builder, scalar, emit.register_type(scalar.type).count)
+    return [register for _ in range(tile.registers)]
 
 
-def _lanewise(arity: int, operation: Callable[..., Value], function: Any = None) -> Any:
+def _lanewise(
+    arity: int, operation: Callable[..., Value], function: Any = None
+) -> Callable[..., Tile]:
     """Makes `function` apply `operation(builder, *registers)` in compiled code."""
 
     def placeholder(*tiles: Tile) -> Tile:
@@ -60,9 +78,9 @@ def _lanewise(arity: int, operation: Callable[..., Value], function: Any = None)
         return next((kind for kind in kinds if isinstance(kind, TileType)), None)
 
     def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> Value:
-        dtype = signature.return_type.dtype
+        tile = signature.return_type
         pairs = zip(arguments, signature.args, strict=True)
-        columns = zip(*(_split(context, builder, *pair, dtype) for pair in pairs), strict=True)
+        columns = zip(*(_split(context, builder, *pair, tile) for pair in pairs), strict=True)
         return _join(builder, [operation(builder, *registers) for registers in columns])
 
     function = function or placeholder
@@ -71,7 +89,7 @@ def _lanewise(arity: int, operation: Callable[..., Value], function: Any = None)
     for kinds in product((TileType, types.Number), repeat=arity):
         if TileType in kinds:
             lower_builtin(function, *kinds)(lower)
-    return function
+    return placeholder
 
 
 for _name, _instruction in (
@@ -93,65 +111,133 @@ exp2 = _lanewise(1, emit.exp2)  # for arguments up to max_exponent
 log2 = _lanewise(1, emit.log2)  # for positive arguments
 
 
-@intrinsic
+def _load(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> Value:
+    start = builder.gep(arguments[-2], [arguments[-1]])
+    width = emit.register_type(start.type.pointee).count
+    places = [emit.index(i * width) for i in range(signature.return_type.registers)]
+    return _join(builder, [emit.load(builder, start, place) for place in places])
+
+
+@returns(Tile)
 def load(typing: Any, pointer: Type, offset: Type) -> Any:
     """The tile at `pointer[offset]`."""
+    return TileType(pointer.real)(pointer, types.int64), _load
+
+
+@returns(Tile)
+def load_like(typing: Any, tile: Type, pointer: Type, offset: Type) -> Any:
+    """The same, of only as many registers as `tile` has."""
+    return tile(tile, pointer, types.int64), _load
+
+
+@returns(Tile)
+def load_apart(typing: Any, first: Type, second: Type, third: Type, offset: Type) -> Any:
+    """A tile of one register from each pointer."""
 
     def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> Value:
-        start = builder.gep(arguments[0], [arguments[1]])
-        width = emit.register_type(start.type.pointee).count
-        places = [emit.index(position * width) for position in range(TILE_REGISTERS)]
-        return _join(builder, [emit.load(builder, start, place) for place in places])
+        return _join(builder, [emit.load(builder, row, arguments[3]) for row in arguments[:3]])
 
-    return TileType(pointer.dtype)(pointer, types.int64), lower
+    return TileType(first.real, 3)(first, second, third, types.int64), lower
 
 
 @intrinsic
 def store(typing: Any, pointer: Type, offset: Type, tile: Type) -> Any:
-    """Writes a tile, or a number to every lane, at `pointer[offset]`."""
+    """Writes a tile, or a number to every lane of one, at `pointer[offset]`."""
 
     def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> None:
         start = builder.gep(arguments[0], [arguments[1]])
-        for position, register in enumerate(
-            _split(context, builder, arguments[2], tile, pointer.dtype)
-        ):
+        registers = _split(context, builder, arguments[2], tile, TileType(pointer.real))
+        for position, register in enumerate(registers):
             emit.store(builder, start, emit.index(position * register.type.count), register)
 
     return types.void(pointer, types.int64, tile), lower
 
 
-@intrinsic
-def splat(typing: Any, pointer: Type, number: Type) -> Any:
-    """A tile, of the pointer's dtype, with this number in every lane."""
+def _splatter(registers: int) -> Callable[..., Tile]:
+    @returns(Tile)
+    def splat(typing: Any, like: Type, number: Type) -> Any:
+        tile = TileType(like.real, registers)
+        return tile(like, number), lambda context, builder, _, arguments: _join(
+            builder, _split(context, builder, arguments[1], number, tile)
+        )
+
+    return splat
+
+
+# `splat(job, number)` has the number in every lane of a whole tile, of two registers, or of one.
+splat, splat_pair, splat_single = _splatter(TILE_REGISTERS), _splatter(2), _splatter(1)
+
+
+@returns(Tile)
+def pick(typing: Any, register: Type, indices: Type) -> Any:
+    """`register[indices[lane]]` in each lane of one register."""
 
     def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> Value:
-        return _join(builder, _split(context, builder, arguments[1], number, pointer.dtype))
+        values, reals = (builder.extract_value(tile, 0) for tile in arguments)
+        whole = ir.VectorType(ir.IntType(emit.bits(reals.type.element)), reals.type.count)
+        picks, picked = builder.fptosi(reals, whole), values
+        for lane in map(emit.index, range(whole.count)):  # LLVM makes one permutation of these
+            value = builder.extract_element(values, builder.extract_element(picks, lane))
+            picked = builder.insert_element(picked, value, lane)
+        return _join(builder, [picked])
 
-    return TileType(pointer.dtype)(pointer, number), lower
+    return register(register, indices), lower
 
 
-@intrinsic
+def _add_halves(builder: Builder, vector: Value, lanes: int) -> Value:
+    while (half := vector.type.count // 2) >= lanes:
+        halves = [emit.shuffle(builder, vector, vector, range(a, a + half)) for a in (0, half)]
+        vector = builder.fadd(*halves)
+    return vector
+
+
+@returns(float)
 def lane_sum(typing: Any, tile: Type) -> Any:
     """The sum of a tile's lanes, in a fixed order."""
 
     def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> Value:
-        total, *others = _split(context, builder, arguments[0], tile, tile.dtype)
-        for register in others:
-            total = builder.fadd(total, register)
-        while (half := total.type.count // 2) > 0:
-            halves = [emit.shuffle(builder, total, total, range(a, a + half)) for a in (0, half)]
-            total = builder.fadd(*halves)
-        return builder.extract_element(total, emit.index(0))
+        total = reduce(builder.fadd, _split(context, builder, arguments[0], tile, tile))
+        return builder.extract_element(_add_halves(builder, total, 1), emit.index(0))
 
-    return tile.dtype(tile), lower
+    return tile.real(tile), lower
 
 
 @intrinsic
+def register_sums(typing: Any, first: Type, second: Type, third: Type, fourth: Type) -> Any:
+    """`sums[r][i]` is the sum of the lanes of register `r` of tile `i`.
+
+    Registers are merged as they are added, which takes half the work of summing each alone.
+    """
+    four = types.UniTuple(first.real, 4)
+
+    def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> Value:
+        def sums(registers: list[Value]) -> Value:
+            width, group = registers[0].type.count, 128 // emit.bits(registers[0].type.element)
+            for _ in range(group.bit_length() - 1):
+                half = len(registers) // 2 if group == 4 else 1
+                starts = range(half) if group == 4 else (0, 2)
+                registers = [
+                    builder.fadd(*emit.interleave(builder, registers[i], registers[i + half]))
+                    for i in starts
+                ]
+            totals = [_add_halves(builder, register, min(width, group)) for register in registers]
+            found = [
+                builder.extract_element(t, emit.index(i)) for t in totals for i in range(group)
+            ]
+            return context.make_tuple(builder, four, found)
+
+        columns = zip(*(_split(context, builder, t, first, first) for t in arguments), strict=True)
+        return context.make_tuple(builder, signature.return_type, [sums([*c]) for c in columns])
+
+    return types.UniTuple(four, first.registers)(first, second, third, fourth), lower
+
+
+@returns(bool)
 def is_zero(typing: Any, tile: Type) -> Any:
     """Whether every lane is."""
 
     def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> Value:
-        registers = _split(context, builder, arguments[0], tile, tile.dtype)
+        registers = _split(context, builder, arguments[0], tile, tile)
         zero, bits = emit.constant(registers[0].type, 0), ir.IntType(registers[0].type.count)
         nonzero = reduce(builder.or_, [builder.fcmp_unordered("!=", r, zero) for r in registers])
         return builder.icmp_unsigned("==", builder.bitcast(nonzero, bits), bits(0))
@@ -161,15 +247,18 @@ def is_zero(typing: Any, tile: Type) -> Any:
 
 def _dtype_constant(kind: Type, number: Callable[[Any], float]) -> Any:
     @intrinsic
-    def constant(typing: Any, pointer: Type) -> Any:
-        value = number(np.dtype(pointer.dtype.name))
-        return kind(pointer), lambda context, *_: context.get_constant(kind, value)
+    def constant(typing: Any, like: Type) -> Any:
+        value = number(np.dtype(like.real.name))
+        return kind(like), lambda context, *_: context.get_constant(kind, value)
 
     return constant
 
 
-# Compile-time constants of a pointer's dtype.
-lanes = _dtype_constant(types.int64, lambda dtype: tile_lanes(dtype.itemsize))
-line_elements = _dtype_constant(types.int64, lambda dtype: CACHE_LINE // dtype.itemsize)
-largest = _dtype_constant(types.float64, lambda dtype: float(np.finfo(dtype).max))
-max_exponent = _dtype_constant(types.float64, lambda dtype: float(np.finfo(dtype).maxexp))
+# Compile-time constants of the working dtype, as in `lanes(job)`.
+Count = Callable[[object], int]
+Limit = Callable[[object], float]
+lanes: Count = _dtype_constant(types.int64, lambda d: target.tile_lanes(d.itemsize))
+register_lanes: Count = _dtype_constant(types.int64, lambda d: target.register_lanes(d.itemsize))
+line_elements: Count = _dtype_constant(types.int64, lambda d: target.CACHE_LINE // d.itemsize)
+largest: Limit = _dtype_constant(types.float64, lambda d: float(np.finfo(d).max))
+max_exponent: Limit = _dtype_constant(types.float64, lambda d: float(np.finfo(d).maxexp))

@@ -1,0 +1,47 @@
+"""What affinities of a squared distance share. `e = (f - z) * scale`, or `max(f - z, 0)`."""
+
+from __future__ import annotations
+
+from pacx.kernels.numba_cpu.jit import inlined
+from pacx.kernels.numba_cpu.job import Job, Tap
+from pacx.kernels.numba_cpu.ops.adapt import put_center_gradient
+from pacx.kernels.numba_cpu.simd.pointers import Reals
+from pacx.kernels.numba_cpu.simd.tiles import Tile, at_least, fma, lanes, load, splat, store, where
+
+
+@inlined
+def _difference(f: Tile, z: Tile, scale: float, asymmetric: bool) -> Tile:
+    return at_least(f - z, 0) if asymmetric else (f - z) * scale
+
+
+@inlined
+def negated_distance(job: Job, tile: int, head: int, tap: Tap, asymmetric: bool) -> Tile:
+    """`-falloff[t] - sum(g) e^2`: the sign that an exponential wants is free here."""
+    first, center, pitch = head * job.head_guides, job.planes.center, job.guide_pitch
+    guide = job.planes.guide + (first * pitch + job.tiles[tile] + tap.guide_offset)
+    e = _difference(load(guide, 0), load(center, 0), job.scales[first], asymmetric)
+    total = fma(-e, e, -job.falloff[tap.index])
+    for g in range(1, job.head_guides):
+        z = load(center, g * lanes(job))
+        e = _difference(load(guide, g * pitch), z, job.scales[first + g], asymmetric)
+        total = fma(-e, e, total)
+    return total
+
+
+@inlined
+def spread(job: Job, tile: int, g: int, slopes: Reals, factor: float, asymmetric: bool) -> Tile:
+    """Adds `factor * slope * e * scale` to the gradient of each neighbour in guide channel `g`, and
+    takes it from the center's. Returns `sum(t) slope * e^2`."""
+    cell = g * job.guide_pitch + job.tiles[tile]
+    guide, gradient = job.planes.guide + cell, job.planes.grad_guide + cell
+    center, scale = load(job.planes.center, g % job.head_guides * lanes(job)), job.scales[g]
+    total = squares = splat(job, 0)
+    for t in range(job.tap_count):
+        offset, slope = job.taps[t].guide_offset, load(slopes, t * job.tap_pitch)
+        e = where(slope, _difference(load(guide, offset), center, scale, asymmetric), 0)
+        pull = slope * e
+        total, squares = total + pull, fma(pull, e, squares)
+        if job.grad_guide.address:
+            store(gradient, offset, fma(pull, factor * scale, load(gradient, offset)))
+    put_center_gradient(job, tile, g, total * (-factor * scale))
+    return squares

@@ -1,0 +1,154 @@
+"""What affinities of the form `A = exp(score + logits - falloff)` share; logits alone are one.
+
+Their `exponents` stage adds the score to the logits in K's rows, and with it the falloff of a
+window that has the same offsets everywhere. `spatial_sigma` is their first parameter.
+"""
+
+from __future__ import annotations
+
+from math import inf, log
+
+from pacx.kernels.numba_cpu.affinity.base import Stages
+from pacx.kernels.numba_cpu.jit import inlined
+from pacx.kernels.numba_cpu.job import Job
+from pacx.kernels.numba_cpu.ops.adapt import kernel_rows, mean_gradient
+from pacx.kernels.numba_cpu.ops.vectors import add_to_gradient, element
+from pacx.kernels.numba_cpu.simd.pointers import Reals
+from pacx.kernels.numba_cpu.simd.tiles import (
+    Tile,
+    at_least,
+    at_most,
+    exp2,
+    fma,
+    lane_sum,
+    lanes,
+    largest,
+    load,
+    max_exponent,
+    splat,
+    store,
+    where,
+)
+from pacx.spec.problem import Problem
+
+LN2 = log(2)
+SPATIAL_SIGMA = 0
+
+
+def has_moving_offsets(problem: Problem) -> bool:
+    return problem.geometry.cells or problem.geometry.border == "shift"
+
+
+def forward(problem: Problem) -> Stages:
+    if problem.guide_channels and has_moving_offsets(problem):
+        return {"add_falloff": add_falloff, "affinities": exponentiate}
+    return {"affinities": exponentiate}
+
+
+def backward(problem: Problem) -> Stages:
+    if "spatial_sigma" in problem.options.wanted:
+        return {"slopes": slopes, "sum_spatial_sigma": sum_spatial_sigma}
+    return {"slopes": slopes}
+
+
+@inlined
+def prepare_falloff(job: Job, unit: float) -> None:
+    """`falloff[t] = unit * sum((offset / spatial_sigma)^2) / 2`, or zero if the offsets move."""
+    sigma, first_axis = job.parameters[SPATIAL_SIGMA], 3 - job.rank
+    for a in range(3):
+        job.axis_scales[a] = 0
+        if sigma.address and a >= first_axis:
+            job.axis_scales[a] = 1 / element(sigma, a - first_axis)
+    for t in range(job.all_taps):
+        total = 0.0
+        if not job.stages.add_falloff:
+            for a in range(3):
+                scaled = job.tap_offsets[3 * t + a] * job.axis_scales[a]
+                total += scaled * scaled
+        job.falloff[t] = total * (unit / 2)
+
+
+@inlined
+def put_exponent(job: Job, rows: Reals, t: int, score: Tile) -> None:
+    """A logit of minus infinity stands, whatever the score."""
+    if job.logits.address:
+        logit = load(rows, t * job.tap_pitch)
+        score = where(at_least(-logit - largest(job), 0), logit, logit + score)
+    store(rows, t * job.tap_pitch, score)
+
+
+@inlined
+def _drifts(job: Job, tile: int) -> tuple[float, float, Tile]:
+    """The middle tap's spatial offset on each axis."""
+    if not job.stages.add_falloff:
+        return 0.0, 0.0, splat(job, 0)
+    z, y, x = job.axis_z, job.axis_y, job.axis_x
+    row_tiles = (x.extent + lanes(job) - 1) // lanes(job)
+    row, column = tile // row_tiles, tile % row_tiles * lanes(job)
+    depth, height = z.windows.drifts[row // y.extent], y.windows.drifts[row % y.extent]
+    return depth, height, load(x.windows.drifts, column)
+
+
+@inlined
+def _scaled_offsets(
+    job: Job, t: int, drifts: tuple[float, float, Tile]
+) -> tuple[float, float, Tile]:
+    offsets, scales = job.tap_offsets + 3 * job.taps[t].index, job.axis_scales
+    z, y, x = drifts
+    return (z + offsets[0]) * scales[0], (y + offsets[1]) * scales[1], (x + offsets[2]) * scales[2]
+
+
+def add_falloff(job: Job, tile: int, head: int) -> None:
+    """`exponent -= sum((offset / spatial_sigma)^2) / 2`, with each output's own offsets."""
+    if not job.parameters[SPATIAL_SIGMA].address:
+        return
+    rows, drifts = kernel_rows(job, job.planes.kernel, tile, head), _drifts(job, tile)
+    for t in range(job.tap_count):
+        z, y, x = _scaled_offsets(job, t, drifts)
+        squares = at_most(fma(x, x, z * z + y * y), largest(job) / 4)
+        store(rows, t * job.tap_pitch, fma(squares, -0.5, load(rows, t * job.tap_pitch)))
+
+
+def exponentiate(job: Job, tile: int, head: int) -> None:
+    """`A = exp(exponent - top)`. If normalising, `top` is the largest exponent that counts."""
+    rows = kernel_rows(job, job.planes.kernel, tile, head)
+    masks = job.planes.mask + job.tiles[tile]
+    top = total = splat(job, 0)
+    if job.normalize:
+        top = splat(job, -largest(job))
+        for t in range(job.tap_count):
+            mask = load(masks, job.taps[t].x_offset)
+            top = at_least(top, where(mask, load(rows, t * job.tap_pitch), -inf))
+    for t in range(job.tap_count):
+        power = at_most((load(rows, t * job.tap_pitch) - top) * (1 / LN2), max_exponent(job))
+        mask = load(masks, job.taps[t].x_offset)
+        affinity = where(mask, exp2(power) * mask, 0)
+        store(rows, t * job.tap_pitch, affinity)
+        total += affinity
+    if job.normalize:
+        store(job.planes.divisor, 0, total)
+
+
+def slopes(job: Job, tile: int, head: int) -> None:
+    """`slope = K * (grad_K - mean)`: the gradient of the exponent, and so of the logits."""
+    kernel = kernel_rows(job, job.planes.kernel, tile, head)
+    rows = kernel_rows(job, job.planes.grad_kernel, tile, head)
+    mean = mean_gradient(job, kernel, rows)
+    for t in range(job.tap_count):
+        k = load(kernel, t * job.tap_pitch)
+        store(rows, t * job.tap_pitch, where(k, k * (load(rows, t * job.tap_pitch) - mean), 0))
+
+
+def sum_spatial_sigma(job: Job, tile: int, head: int) -> None:
+    """`grad_spatial_sigma += sum(t) slope * (offset / spatial_sigma)^2 / spatial_sigma`."""
+    rows, drifts = kernel_rows(job, job.planes.grad_kernel, tile, head), _drifts(job, tile)
+    along_z = along_y = along_x = splat(job, 0)
+    for t in range(job.tap_count):
+        slope = load(rows, t * job.tap_pitch)
+        z, y, x = _scaled_offsets(job, t, drifts)
+        along_z, along_y = fma(slope * z, z, along_z), fma(slope * y, y, along_y)
+        along_x = fma(slope * x, x, along_x)
+    totals, first_axis = (lane_sum(along_z), lane_sum(along_y), lane_sum(along_x)), 3 - job.rank
+    for a in range(first_axis, 3):
+        term = totals[a] * job.axis_scales[a]
+        add_to_gradient(job, job.parameters[SPATIAL_SIGMA], a - first_axis, term)

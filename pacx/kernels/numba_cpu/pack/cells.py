@@ -1,0 +1,118 @@
+"""Blocks whose windows do not move in step with the output: with `size`, or the border "shift".
+
+Such a block's input is first packed as it is, into `planes.compact`. Each row is then expanded to
+the output's columns, once for each column of the window, so that a tap is again a constant offset.
+Rows are not expanded: all outputs of a cell have tiles that start at the same one.
+"""
+
+from __future__ import annotations
+
+from pacx.kernels.numba_cpu.jit import inlined
+from pacx.kernels.numba_cpu.job import Axis, Job, Windows
+from pacx.kernels.numba_cpu.pack.spans import append_span
+from pacx.kernels.numba_cpu.simd.pointers import Reals
+from pacx.kernels.numba_cpu.simd.tiles import (
+    lanes,
+    load_like,
+    pick,
+    register_lanes,
+    splat_single,
+    store,
+)
+
+
+@inlined
+def _own_cell(windows: Windows, q: int) -> int:
+    return (q * windows.slope + windows.intercept) // windows.divisor
+
+
+@inlined
+def _place_windows(axis: Axis) -> None:
+    """What `Geometry.locate` gives for the first tap, and `Geometry.offset` for the middle one."""
+    windows, step = axis.windows, axis.windows.dilation
+    for j in range(axis.extent):
+        q = axis.origin + j
+        start = _own_cell(windows, q) - windows.pad
+        if windows.last_start >= 0:
+            start += (max(0, -start) + step - 1) // step * step
+            start -= (max(0, start - windows.last_start) + step - 1) // step * step
+        windows.starts[j] = start - axis.x.base
+        middle = (2 * (start + windows.pad) + 1) * (windows.divisor // 2)
+        windows.drifts[j] = (middle - q * windows.slope - windows.intercept) / windows.divisor
+
+
+def list_outputs(job: Job) -> None:
+    """Each row of outputs has tiles of its own. Its spare lanes repeat its last window."""
+    z, y, x, spans, width = job.axis_z, job.axis_y, job.axis_x, job.output_spans, lanes(job)
+    for axis in (z, y, x):
+        _place_windows(axis)
+    starts = x.windows.starts
+    for j in range(x.extent, job.expanded_row):
+        starts[j], x.windows.drifts[j] = starts[x.extent - 1], 0
+    job.can_pick = 1
+    for j in range(job.expanded_row):
+        job.planes.picks[j] = apart = starts[j] - starts[j - j % register_lanes(job)]
+        if not 0 <= apart < register_lanes(job):
+            job.can_pick = 0
+    count = spans.count = 0
+    for i in range(z.extent):
+        for j in range(y.extent):
+            append_span(spans, count * width, z.origin + i, y.origin + j, x.origin, x.extent)
+            row = z.windows.starts[i] * y.length + y.windows.starts[j]
+            for column in range(0, x.extent, width):
+                job.tiles[count] = row * job.expanded_row + column
+                count += 1
+    job.tile_count, spans.cells = count, count * width
+
+
+def list_centers(job: Job) -> None:
+    """Where each output's own cell is in the guide, for a center that is no fixed tap.
+
+    Either the cells of a row are evenly spaced, or each is a span whose step is zero.
+    """
+    z, y, x, spans = job.axis_z, job.axis_y, job.axis_x, job.center_spans
+    spans.count, spans.cells = 0, job.output_spans.cells
+    for i in range(job.output_spans.count):
+        row, j = job.output_spans.table[i], 0
+        depth, height = _own_cell(z.windows, row.z), _own_cell(y.windows, row.y)
+        while j < row.length:
+            column, length = _own_cell(x.windows, row.x + j), row.length
+            if spans.step == 0:
+                edge = (column + 1) * x.windows.divisor - x.windows.intercept
+                length = min(length, (edge + x.windows.slope - 1) // x.windows.slope - row.x) - j
+            append_span(spans, row.cell + j, depth, height, column, length)
+            j += length
+
+
+def expand(job: Job, planes: Reals, channels: int) -> None:
+    """`planes[c, tap, row, j] = compact[c, row, starts[j] + tap * column_step]`."""
+    x, rows, pitch = job.axis_x, job.axis_z.length * job.axis_y.length, job.expanded_row
+    starts, register = x.windows.starts, splat_single(job, 0)
+    for c in range(channels):
+        for tap in range(job.window_x):
+            for row in range(rows):
+                start = c * job.x_spans.pitch + row * x.length + tap * job.column_step
+                source = job.planes.compact + start
+                to = planes + (c * job.x_pitch + (tap * rows + row) * pitch)
+                if job.can_pick:
+                    for j in range(0, pitch, register_lanes(job)):
+                        picks = load_like(register, job.planes.picks, j)
+                        store(to, j, pick(load_like(register, source, starts[j]), picks))
+                else:
+                    for j in range(pitch):
+                        to[j] = source[starts[j]]
+
+
+def contract(job: Job, planes: Reals, channels: int) -> None:
+    """The adjoint of `expand`. Neighbouring additions go to different rows, and need not wait."""
+    x, rows, pitch = job.axis_x, job.axis_z.length * job.axis_y.length, job.expanded_row
+    for c in range(channels):
+        compact = job.planes.compact + c * job.x_spans.pitch
+        for cell in range(0, job.x_spans.cells, lanes(job)):
+            store(compact, cell, 0)
+        for tap in range(job.window_x):
+            for j in range(x.extent):
+                to = compact + (x.windows.starts[j] + tap * job.column_step)
+                source = planes + (c * job.x_pitch + tap * rows * pitch + j)
+                for row in range(rows):
+                    to[row * x.length] += source[row * pitch]

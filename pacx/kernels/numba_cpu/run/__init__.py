@@ -1,0 +1,1 @@
+"""Host code that runs a plan: its memory and its threads."""

@@ -12,7 +12,7 @@ KERNELS = {
     *("adapt", "adapt_grad_centers", "adapt_grad_neighbours", "output_mask"),
     *("conv", "conv_grad_input", "conv_grad_weight", "grad_bias", "pack_weight"),
     *("pool", "pool_grad_kernel", "narrow_grad_centers", "narrow_grad_inputs"),
-    *("put_numbers", "sum_rows"),
+    *("put_numbers", "sum_rows", "zero"),
 }
 
 

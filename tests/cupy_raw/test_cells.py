@@ -41,7 +41,7 @@ def drawn(seed):
     if function != "conv_transpose":
         options["border"] = border
 
-    channels, guides = heads * pick(1, 3, 9), heads * pick(1, 2, 9)
+    channels, guides = heads * pick(1, 3, 9, 9 if "conv" in function else 35), heads * pick(1, 2, 9)
     shapes = {} if function == "adapting_kernel" else {"x": (batch, channels, *size)}
     if "conv" in function:
         shapes["weight"] = (channels, channels, *window)

@@ -13,8 +13,9 @@ from math import prod
 from pacx.kernels.cupy_raw.plan.arguments import Layout, dense_strides
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.cell_bands import CellBand
-from pacx.kernels.cupy_raw.plan.schedule import THREADS, Argument, ceil_div
+from pacx.kernels.cupy_raw.plan.schedule import WARP, WARPS, Argument, ceil_div
 
+PIECE = 16 * WARP  # the elements of a line that one warp takes
 FILLS = {"x": 0.0, "guide": 0.0, "mask": 1.0}  # of a border of zeros
 
 
@@ -52,14 +53,17 @@ def _copy(builder: Builder, array: Layout, space: tuple[int, ...]) -> Layout:
 def _launch(
     builder: Builder, band: CellBand, name: str, source: Layout, fill: Argument, result: Layout
 ) -> None:
-    batch, channels = result.shape[:2]
+    batch, channels, *others, length = result.shape
+    interleaved = channels if result.is_channels_last else 1
+    lines = (ceil_div(length * interleaved, PIECE), channels // interleaved)
     arguments = (
         band._replace(batch=batch).argument(),
-        (channels, 1) if result.is_channels_last else (1, channels),
+        lines,
         source.view(builder.rank).image(),
         *([fill] if fill else []),
         result.view(builder.rank).image(),
     )
     constants = {key: band.constants()[key] for key in ("BORDER", "RANK", "PACKING")}
-    blocks = ceil_div(prod(result.shape), THREADS)
+    blocks = ceil_div(batch * prod(others) * prod(lines), WARPS)
+    constants["INTERLEAVED"] = interleaved
     builder.launch(name, blocks, arguments, constants, Stored=result.dtype)

@@ -135,7 +135,9 @@ class Builder:
         return array
 
     def zero(self, array: Layout) -> None:
-        self._sum_rows((0,), 0, 0, array, 1, add=False)
+        _check_dense(array)
+        blocks = ceil_div(array.size, 8 * THREADS)
+        self.launch("zero", blocks, (pointer(array), array.size), Result=array.dtype)
 
     def total(self, table: Layout, result: Layout, pitch: int = 0, first: int = 0) -> None:
         """Sums the table's rows into `result`, on top of what earlier calls put there.
@@ -158,8 +160,7 @@ class Builder:
         self, table: Argument, rows: int, pitch: int, result: Layout, splits: int, add: bool
     ) -> None:
         """Writes `result` as `splits` rows, each the sum of a share of the table's."""
-        if result.span != result.size or min(result.strides, default=0) < 0:
-            raise ValueError(f"{result.name} has strides {result.strides}, expected no gaps")
+        _check_dense(result)
         columns = result.size // splits
         width = _width(columns)
         tiles = min(ceil_div(columns, width), 16 * BUSY_BLOCKS)
@@ -167,6 +168,11 @@ class Builder:
         blocks, arguments = splits * tiles, (table, *shape, pointer(result), add)
         shared_bytes = THREADS * ITEM_BYTES[self.real]
         self.launch("sum_rows", blocks, arguments, None, shared_bytes, Result=result.dtype)
+
+
+def _check_dense(array: Layout) -> None:
+    if array.span != array.size or min(array.strides, default=0) < 0:
+        raise ValueError(f"{array.name} has strides {array.strides}, expected no gaps")
 
 
 def _width(columns: int) -> int:

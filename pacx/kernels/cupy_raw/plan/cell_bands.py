@@ -84,7 +84,7 @@ class CellBand(NamedTuple):
         fields = [(axis.input, *homes, axis.pad, *span) for axis, homes, *span in axes]
         return (self.batch, *[field for axis in fields for field in axis])
 
-    def reach(self) -> tuple[Argument, int]:
+    def reach(self, lanes: int = 1) -> tuple[Argument, int]:
         """A `Reach`, and the blocks that it takes. A whole call's holds every input."""
         firsts, counts = [], []
         for axis, homes, first, count in zip(
@@ -93,8 +93,8 @@ class CellBand(NamedTuple):
             margin = axis.input if self.is_whole else (axis.window - 1) * axis.dilation
             firsts.append(max(homes.home(first) - margin, 0))
             counts.append(min(homes.home(first + count - 1) + margin + 1, axis.input) - firsts[-1])
-        team = min(1 << (self.homes[-1].most_outputs - 1).bit_length(), WARP)
-        return (*firsts, *counts, team), ceil_div(self.batch * prod(counts) * team, THREADS)
+        team = min(1 << (self.homes[-1].most_outputs - 1).bit_length(), WARP // lanes)
+        return (*firsts, *counts, team), ceil_div(self.batch * prod(counts) * team * lanes, THREADS)
 
     def picture(self, view: View) -> View:
         """From the band's first item on."""

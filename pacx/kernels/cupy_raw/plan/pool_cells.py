@@ -8,6 +8,7 @@ from pacx.kernels.cupy_raw.plan.cell_bands import CellBand
 from pacx.kernels.cupy_raw.plan.schedule import WARPS, Argument, Constants, ceil_div
 
 GROUP = 8  # channels that a thread takes together
+MAX_LANES = 16
 
 
 class CellPooling:
@@ -17,14 +18,13 @@ class CellPooling:
         self.builder, problem = builder, builder.problem
         self.heads, self.channels = problem.heads, problem.in_channels // problem.heads
         self.weight = pointer(builder.arrays.get("weight"))
-        self._groups = self.heads * ceil_div(self.channels, GROUP)
 
     def forward(self, band: CellBand, kernel: View) -> None:
         x, mask, y = self.pictures(band, "x", "mask", "y")
         arguments = (band.argument(), self.heads, self.channels, x, mask, kernel.stack())
         self.builder.launch(
             "pool_cells",
-            band.blocks * self._groups,
+            band.blocks * self.heads * ceil_div(self.channels, GROUP),
             (*arguments, self.weight, y),
             self.constants(band),
             Stored=self.builder.stored,
@@ -56,7 +56,10 @@ class CellPooling:
         """Adds to `grad_x` unless the band is whole. With `softmaxes`, `kernel` has logits."""
         if not grad_x.array:
             return
-        reach, blocks = band.reach()
+        lanes = 1
+        if self.builder.arrays["grad_y"].is_channels_last:
+            lanes = min(1 << (self.channels // (2 * GROUP)).bit_length(), MAX_LANES)
+        reach, blocks = band.reach(lanes)
         arguments = (
             *(band.argument(), reach, self.heads, self.channels),
             *self.pictures(band, "mask", "grad_y"),
@@ -66,9 +69,9 @@ class CellPooling:
         constants = {"CHANNELS": min(self.channels, GROUP), "FROM_LOGITS": bool(softmaxes)}
         self.builder.launch(
             "pool_cells_grad_input",
-            blocks * self._groups,
+            blocks * self.heads * ceil_div(self.channels, GROUP * lanes),
             arguments,
-            {**self.constants(band), **constants},
+            {**self.constants(band), **constants, "LANES": lanes},
             Stored=self.builder.stored,
             Result=grad_x.dtype,
         )

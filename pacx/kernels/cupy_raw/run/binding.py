@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,15 @@ import numpy as np
 from pacx.kernels.cupy_raw.plan.schedule import Address, Schedule
 
 FIELD_BYTES = 8
+
+
+class _Argument(np.ndarray[Any, Any]):
+    """It remembers its interface. CuPy reads that on each launch, and NumPy makes it anew, which
+    is over half of what a launch costs the host."""
+
+    @cached_property
+    def __array_interface__(self) -> dict[str, Any]:
+        return self.view(np.ndarray).__array_interface__
 
 
 class Binding:
@@ -35,7 +45,7 @@ class Binding:
         for launch in schedule.launches:
             arguments = []
             for width in [FIELD_BYTES * len(argument) for argument in launch.arguments]:
-                arguments.append(np.frombuffer(data, f"V{width}", 1, start))
+                arguments.append(np.frombuffer(data, f"V{width}", 1, start).view(_Argument))
                 start += width
             self.arguments.append(tuple(arguments))
 

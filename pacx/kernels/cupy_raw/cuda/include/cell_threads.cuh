@@ -72,20 +72,21 @@ struct Reach {
 };
 
 // One of the team of threads that owns an input, for an adjoint. They take turns at the outputs
-// of a line, of which each home has many at a large ratio.
+// of a line, of which each home has many at a large ratio. Each member may be several adjacent
+// `lanes`, which share out the channels.
 struct Input {
   const Cells& cells;
   Index part, item;
   Point i;
-  int team, member;
+  int team, member, lanes, lane;
   bool inside;
 
-  DEVICE Input(const Cells& cells, const Reach& reach, Field parts)
-      : cells(cells), team(int(reach.team)) {
+  DEVICE Input(const Cells& cells, const Reach& reach, Field parts, int lanes = 1)
+      : cells(cells), team(int(reach.team)), lanes(lanes) {
     item = block_index();
     part = take(item, parts);
     item = item * THREADS + threadIdx.x;
-    member = int(take(item, reach.team));
+    lane = int(take(item, lanes)), member = int(take(item, reach.team));
     const Point local = take(item, reach.count);
     i = Cells::on_axes([&](int a) { return local[a] + int(reach.first[a]); });
     inside = item < Index(cells.batch);
@@ -135,22 +136,25 @@ struct Input {
 
   // The whole warp must call this.
   DEVICE Real total(Real share) const {
-    ROLLED for (int gap = team / 2; gap > 0; gap /= 2) share += __shfl_xor_sync(~0u, share, gap);
+    ROLLED for (int gap = team / 2; gap > 0; gap /= 2)
+      share += __shfl_xor_sync(~0u, share, gap * lanes);
     return share;
   }
 };
 
-// A thread's GROUP of the channels of a head.
+// Into how many parts the channels fall.
+DEVICE Field groups_of(Field heads, Field channels, int lanes = 1) {
+  return heads * ((channels + GROUP * lanes - 1) / (GROUP * lanes));
+}
+
+// A thread's GROUP of the channels of a head, which are `lanes` apart.
 struct Group {
   Index head, first;
   int count;
 
-  DEVICE Group(Index part, Field channels) : head(part) {
-    const Index done = take(head, (channels + GROUP - 1) / GROUP) * GROUP;
-    first = head * Index(channels) + done, count = at_most(GROUP, channels - done);
+  DEVICE Group(Index part, Field channels, int lanes = 1, int lane = 0) : head(part) {
+    const Index done = take(head, groups_of(1, channels, lanes)) * GROUP * lanes + lane;
+    first = head * Index(channels) + done;
+    count = at_most(GROUP, (channels - done + lanes - 1) / lanes);
   }
 };
-
-DEVICE Field groups_of(Field heads, Field channels) {
-  return heads * ((channels + GROUP - 1) / GROUP);
-}

@@ -1,7 +1,7 @@
 // Adds the rows of a table in a fixed order:  result[split][j] = sum(r) table[r * pitch + j]
 //
-// With no rows it writes zeros, and with one it converts. A block takes `width` columns, a power
-// of two, in every `leap`, and every `splits`-th group of rows. A column's first thread writes it.
+// With one row it converts. A block takes `width` columns, a power of two, in every `leap`, and
+// every `splits`-th group of rows. A column's first thread writes it.
 #include "../include/common.cuh"
 
 KERNEL sum_rows(const Real* table, Field rows, Field pitch, Field columns, Field width,

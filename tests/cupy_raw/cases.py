@@ -11,7 +11,12 @@ from pacx.kernels.cupy_raw.run import source
 KERNELS = {
     *("adapt", "adapt_grad_centers", "adapt_grad_neighbours", "output_mask"),
     *("conv", "conv_grad_input", "conv_grad_weight", "grad_bias", "pack_weight"),
-    *("pool", "pool_grad_kernel", "narrow_grad_centers", "narrow_grad_inputs"),
+    *(
+        "pool",
+        "pool_grad_kernel",
+        "pool_recomputed_grad_centers",
+        "pool_recomputed_grad_inputs",
+    ),
     *("put_numbers", "sum_rows", "zero"),
 }
 

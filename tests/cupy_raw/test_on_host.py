@@ -152,7 +152,7 @@ def test_a_grid_of_several_rows_with_blocks_to_spare(monkeypatch):
     assert max(x for x, _ in grids) == 3 < max(y for _, y in grids)
 
 
-@pytest.mark.parametrize("weight", [None, np.ones(3)], ids=["narrow", "general"])
+@pytest.mark.parametrize("weight", [None, np.ones(3)], ids=["K recomputed", "K stored"])
 def test_a_nan_that_no_tap_reads_reaches_no_gradient(weight):
     guide = np.linspace(0, 1, 10).reshape(1, 1, 10)
     guide[..., [3, 9]] = np.nan  # between two windows, and where one more centre would be

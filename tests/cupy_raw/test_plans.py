@@ -43,7 +43,7 @@ def assert_within_limits(planned):
             assert all(abs(field) < 2**31 for field in fields if isinstance(field, int))
         assert {field.array for field in fields if isinstance(field, Address)} <= known
         constants = dict(launch.kernel.constants)
-        if "PLANES" in constants and not launch.kernel.name.startswith("narrow"):
+        if "PLANES" in constants and not launch.kernel.name.startswith("pool_recomputed"):
             assert np.prod(constants["CHUNK"]) * constants["ROWS"] <= 128  # MAX_SLOTS
 
 

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 import pacx
+from benchmarks.cuda_workloads import plan_workload
+from pacx.bench.workloads import WORKLOADS
 from pacx.kernels.cupy_raw.plan.tuned.pool_cells import VARIANT
 from pacx.kernels.cupy_raw.plan.variant import Sample
 from tests.cupy_raw.variants import check
 
-CARAFE, CARAFE_CHANNELS_LAST, CONVEX, GUIDED = VARIANT.samples
+CONVEX = VARIANT.samples[2]
 
 
 def case(channels, size, output, window, source="kernel", heads=1, last=False, **options):
@@ -53,6 +55,14 @@ def test_as_machine_code(name):
     for edit in (None, with_holes):
         found = check(VARIANT, sample, precision, "machine", offset=offset, edit=edit)
         assert found.variants == [VARIANT.name] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "backward_bytes"), [("carafe", 0), ("convex", 8 * 8 * 440 * 1024)]
+)
+def test_a_workload_stores_no_kernel(name, backward_bytes):
+    planned = plan_workload(WORKLOADS[name], "float32", 90)
+    assert [sum(each.plan.scratch.values()) for each in planned] == [0, backward_bytes]
 
 
 @pytest.mark.exhaustive

@@ -48,6 +48,13 @@ def test_every_kernel_is_clean(sanitizer):
     assert set(result.stdout.split()) == KERNELS
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("sanitizer", ["address", "thread"])
+def test_cells_logits_and_borders_are_clean(sanitizer):
+    result = sanitized(sanitizer, "0", "25")
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.parametrize(
     ("sanitizer", "case", "old", "new", "report"),
     [

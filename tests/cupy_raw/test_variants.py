@@ -2,11 +2,13 @@
 
 import logging
 import re
+from itertools import product
 
 import numpy as np
 import pytest
 
 import pacx
+from benchmarks.cuda_offline import compile_kernel, plan_call
 from pacx.kernels.cupy_raw.plan import choice, general
 from pacx.kernels.cupy_raw.plan.variant import Sample, Variant
 from pacx.kernels.cupy_raw.run import source
@@ -14,6 +16,8 @@ from tests.cupy_raw.cases import KERNELS, declared
 from tests.cupy_raw.host.runner import HostBackend, installed
 from tests.cupy_raw.variants import check, ragged
 
+# What a block can opt into, from the table of compute capabilities in CUDA's programming guide.
+SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 SMALL = Sample("pool", {"x": (1, 2, 3, 5), "guide": (1, 2, 3, 5)}, {"kernel_size": 3})
 
 
@@ -47,6 +51,38 @@ def test_ragged_sizes_and_offset_views_are_right_whatever_serves_them(variant, s
     rank = len(sample.shapes.get("x", sample.shapes.get("guide"))) - 2
     check(None, ragged(sample, (1, 3, 5)[-rank:]), precision)
     check(None, sample, precision, offset=1)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("variant", "sample", "precision"), list(every_sample()))
+def test_a_sample_is_right_as_machine_code(variant, sample, precision):
+    check(variant, sample, precision, "machine")
+
+
+def schedules(sample, precision, architecture):
+    function, options = getattr(pacx, sample.function), {"channels_last": sample.channels_last}
+    planned = plan_call(function, sample.arguments(), precision, architecture, **options)
+    return [each.plan for each in planned]
+
+
+@pytest.mark.parametrize("variant", choice.VARIANTS, ids=lambda variant: variant.name)
+def test_each_card_gets_what_fits_it_and_sm_75_the_general_path(variant):
+    for sample, (architecture, kilobytes) in product(variant.samples, SHARED_KB.items()):
+        for schedule in schedules(sample, sample.precisions[0], architecture):
+            assert max(launch.shared_bytes for launch in schedule.launches) <= 1024 * kilobytes
+            assert architecture >= 80 or schedule.variant == "general"
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("architecture", [80, 89, 120])
+@pytest.mark.parametrize("variant", choice.VARIANTS, ids=lambda variant: variant.name)
+def test_a_variant_compiles_for_other_cards_with_no_atomic(variant, architecture):
+    sample = variant.samples[0]
+    for schedule in schedules(sample, sample.precisions[0], architecture):
+        for launch in schedule.launches:
+            compiled = compile_kernel(launch.kernel, architecture)
+            assert compiled.static_shared_bytes == 0
+            assert not re.search(r"\s(atom|red)\.", compiled.ptx)
 
 
 def test_the_check_can_fail():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import prod
 
-from pacx.kernels.cupy_raw.plan import cells, narrow
+from pacx.kernels.cupy_raw.plan import cells, pool_recomputed
 from pacx.kernels.cupy_raw.plan.adapt import GuideStage, output_mask
 from pacx.kernels.cupy_raw.plan.arguments import ABSENT, View
 from pacx.kernels.cupy_raw.plan.bands import Band, Map, bands, whole
@@ -56,9 +56,9 @@ def _backward(builder: Builder) -> None:
         Dense(builder).grad_bias(grad_y, builder.arrays["grad_bias"])
     if wanted <= {"bias"}:
         return
-    if narrow.applies(builder):
+    if pool_recomputed.applies(builder):
         grad_guide = Gradient(builder, "guide", from_zero=True)
-        narrow.backward(builder, GuideStage(builder), grad_guide.view)
+        pool_recomputed.backward(builder, GuideStage(builder), grad_guide.view)
         grad_guide.finish()
         return
     if not problem.is_kernel_given:

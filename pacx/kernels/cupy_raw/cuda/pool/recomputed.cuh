@@ -14,8 +14,8 @@
 constexpr int CHANNELS = 3, GUIDE_CHANNELS = 3;  // of one head
 #endif
 
-constexpr int MAX_NARROW = 4;
-using Channels = Real[MAX_NARROW];
+constexpr int MAX_FEW = 4;
+using Channels = Real[MAX_FEW];
 
 // What the first kernel leaves for the second, for each head and output.
 enum Summary { LEAST, GAIN, MEAN, SUMMARIES };
@@ -42,7 +42,7 @@ struct Metric : Head {
 template <class T>
 DEVICE void load_pixel(const Tile& tile, const Image<const T>& image, int count, Channels& values) {
   const Point p = tile.position(0);
-  Strip<T, MAX_NARROW> strip;
+  Strip<T, MAX_FEW> strip;
   const bool held = tile.inside(0) && image.holds(p);
   strip.fetch(image, tile.item, tile.head * count, p, held ? count : 0, count);
   UNROLL for (int c = 0; c < count; ++c) values[c] = widen(strip[c]);

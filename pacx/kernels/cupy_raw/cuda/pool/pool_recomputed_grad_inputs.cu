@@ -1,11 +1,11 @@
-// The half of narrow.cuh that belongs to an input. An ADJOINT kernel: the thread that owns input i
-// gathers from the (t,q) that read it, writes grad_x = sum K * grad_y, and takes the sum of the
-// pulls from its neighbour's gradient.
-#include "narrow.cuh"
+// The half of recomputed.cuh that belongs to an input. An ADJOINT kernel: the thread that owns
+// input i gathers from the (t,q) that read it, writes grad_x = sum K * grad_y, and takes the sum of
+// the pulls from its neighbour's gradient.
+#include "recomputed.cuh"
 
-KERNEL narrow_grad_inputs(Extent extent, Field heads, Guide guide, Image<const Stored> x,
-                          Image<const Stored> grad_y, Image<const Real> summaries,
-                          Image<Stored> grad_x, Image<Real> grad_neighbours) {
+KERNEL pool_recomputed_grad_inputs(Extent extent, Field heads, Guide guide, Image<const Stored> x,
+                                   Image<const Stored> grad_y, Image<const Real> summaries,
+                                   Image<Stored> grad_x, Image<Real> grad_neighbours) {
   const Tile tile(extent, heads);
   if (tile.beyond_grid()) return;
   const Index n = tile.item, head = tile.head;

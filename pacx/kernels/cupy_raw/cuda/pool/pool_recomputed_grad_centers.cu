@@ -1,10 +1,11 @@
-// The half of narrow.cuh that belongs to an output. The thread that owns output q finds its least
-// distance, its gain and mean = sum(t) K * match, writes those, and adds to its center's gradient.
-#include "narrow.cuh"
+// The half of recomputed.cuh that belongs to an output. The thread that owns output q finds its
+// least distance, its gain and mean = sum(t) K * match, writes those, and adds to its center's
+// gradient.
+#include "recomputed.cuh"
 
-KERNEL narrow_grad_centers(Extent extent, Field heads, Guide guide, Image<const Stored> x,
-                           Image<const Stored> grad_y, Image<Real> summaries,
-                           Image<Real> grad_centers) {
+KERNEL pool_recomputed_grad_centers(Extent extent, Field heads, Guide guide, Image<const Stored> x,
+                                    Image<const Stored> grad_y, Image<Real> summaries,
+                                    Image<Real> grad_centers) {
   const Tile tile(extent, heads);
   if (tile.beyond_grid()) return;
   const Index n = tile.item, head = tile.head;

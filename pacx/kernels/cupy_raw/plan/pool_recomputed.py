@@ -1,4 +1,4 @@
-"""Plans backward for pooling of a few channels, which stores no K: see `cuda/pool/narrow.cuh`."""
+"""Plans the general backward that stores no K, for few channels: see `recomputed.cuh`."""
 
 from __future__ import annotations
 
@@ -48,6 +48,6 @@ def backward(builder: Builder, stage: GuideStage, grad_guide: View) -> None:
             Stored=builder.stored,
         )
 
-    launch("narrow_grad_centers", stage.map, problem.masked, stage.centers(grad_guide))
+    launch("pool_recomputed_grad_centers", stage.map, problem.masked, stage.centers(grad_guide))
     results = (builder.view("grad_x"), stage.neighbours(grad_guide))
-    launch("narrow_grad_inputs", stage.map.adjoint(), SUMMARIES, *results)
+    launch("pool_recomputed_grad_inputs", stage.map.adjoint(), SUMMARIES, *results)

@@ -40,20 +40,28 @@ CASES = {
 @exhaustive
 @pytest.mark.parametrize("precision", ["bfloat16", "float32"])
 @pytest.mark.parametrize("case", CASES)
-def test_both_directions_match_the_reference(case, precision):
+def test_the_machine_code_matches_the_reference(case, precision):
     sample, where = CASES[case]
-    assert check(VARIANT, sample, precision, **where).variants == [VARIANT.name] * 2
+    assert check(VARIANT, sample, precision, "machine", **where).variants == [VARIANT.name] * 2
 
 
 @pytest.mark.parametrize("name", ["x", "guide"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-@pytest.mark.parametrize("number", [0, pytest.param(1, marks=exhaustive)])
-def test_the_bands_zeros_spread_nothing(number, value, name):
+@pytest.mark.parametrize("last", [False, pytest.param(True, marks=exhaustive)])
+def test_the_bands_zeros_spread_nothing(last, value, name):
     def edit(arguments):
         arguments[name][0, 1, 4, 31] = arguments[name][0, -1, 0, 0] = value
 
-    checked = check(VARIANT, VARIANT.samples[number], "bfloat16", edit=edit)
+    sample = VARIANT.samples[0]._replace(channels_last=last)
+    checked = check(VARIANT, sample, "bfloat16", "machine", edit=edit)
     assert 0 < np.mean(~np.isfinite(checked.results["y"])) < 0.05
+
+
+def test_float32_keeps_a_nan_in_its_windows():
+    def edit(arguments):
+        arguments["x"][0, 1, 4, 31] = arguments["guide"][0, -1, 0, 0] = np.nan
+
+    check(VARIANT, VARIANT.samples[0], "float32", edit=edit)
 
 
 def test_a_spread_nan_is_caught():

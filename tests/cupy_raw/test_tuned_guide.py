@@ -121,9 +121,10 @@ CASES = [
 ]
 
 
+@pytest.mark.parametrize("rig", ["host", pytest.param("machine", marks=exhaustive)])
 @pytest.mark.parametrize(("shape", "options", "where"), CASES)
-def test_k_and_the_gradients_match_the_reference(shape, options, where):
-    check_stage(shape, options, **where)
+def test_k_and_the_gradients_match_the_reference(shape, options, where, rig):
+    check_stage(shape, options, rig=rig, **where)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

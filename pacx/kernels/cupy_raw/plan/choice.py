@@ -12,7 +12,12 @@ from pacx.kernels.cupy_raw.plan import borders, general
 from pacx.kernels.cupy_raw.plan.arguments import Layout
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.schedule import Schedule, Target
-from pacx.kernels.cupy_raw.plan.tuned import pool_cells, pool_few_channels, pool_many_channels
+from pacx.kernels.cupy_raw.plan.tuned import (
+    pool_cells,
+    pool_few_channels,
+    pool_large_cells,
+    pool_many_channels,
+)
 from pacx.kernels.cupy_raw.plan.variant import Variant
 from pacx.spec.problem import Problem
 
@@ -22,6 +27,7 @@ VARIANTS: list[Variant] = [
     # One line for each.
     pool_many_channels.VARIANT,
     pool_few_channels.VARIANT,
+    pool_large_cells.VARIANT,
     pool_cells.VARIANT,
 ]
 

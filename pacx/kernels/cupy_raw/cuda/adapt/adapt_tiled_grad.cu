@@ -76,7 +76,7 @@ RESIDENT_KERNEL(2) adapt_tiled_grad(Tiles tiles, GaussianGuide guide,
         s[i][t] += slope_at(slopes, guide, n, TAP_COUNT - 1 - t, neighbour(p, tap));
     }
   if (SPATIAL) UNROLL for (int axis = 0; axis < 2; ++axis) {
-    const float scale = fast_reciprocal(guide.spatial_sigma[axis]);
+    const float scale = fast_reciprocal(guide.spatial_sigma[1 + axis]);
     grad_spatial_sigma.put(block_index(), axis, spread[axis] * scale * scale * scale);
   }
   if (!grad_guide.data && !GRAD_SIGMA) return;

@@ -12,7 +12,7 @@
 constexpr Point DILATION = {1, 1, 1};
 constexpr int UP = 1;             // the stride of a transposed operator
 constexpr Point PHASE = {0, 0, 0}; // its padding modulo UP
-constexpr int GUIDE_ACCESS = 0;   // see picture_patch.cuh
+constexpr int GUIDE_ACCESS = 0;   // see picture.cuh
 constexpr int GUIDE_DEPTH = 4;    // channels in a step of the ring
 constexpr bool SCALED = false;    // differences are divided by sigma, and not their squares' sum
 constexpr bool SPATIAL = false;   // there is a spatial_sigma
@@ -163,8 +163,8 @@ template <int CELLS> struct GaussianTile {
       }
     };
     const float scale = SCALED ? 1 : guide.inverse_sigma(0);
-    const float scale_y = SPATIAL ? fast_reciprocal(guide.spatial_sigma[0]) : 0;
-    const float scale_x = SPATIAL ? fast_reciprocal(guide.spatial_sigma[1]) : 0;
+    const float scale_y = SPATIAL ? fast_reciprocal(guide.spatial_sigma[1]) : 0;
+    const float scale_x = SPATIAL ? fast_reciprocal(guide.spatial_sigma[2]) : 0;
 
     float peak = -largest_finite(0.f), total = 0;
     for_each_tap([&](float& value, Pixel offset, bool present) {

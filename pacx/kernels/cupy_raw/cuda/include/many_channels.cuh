@@ -6,20 +6,20 @@
 #ifndef PLANNED
 constexpr Point PAD = {0, 3, 3};  // tap t of position p reads the source p + t - PAD
 constexpr int TILE_ROWS = 16;
-constexpr int SOURCE_ACCESS = 2;  // see picture_patch.cuh
+constexpr int SOURCE_ACCESS = 2;  // see picture.cuh
 constexpr int OWN_ACCESS = 2;     // of the array that has the tile's positions
 constexpr int STAGES = 3;         // of the ring
+constexpr int STEP_CHANNELS = 16;
 constexpr int SHARED_BYTES = 170000;
 #endif
 
 constexpr bool ON_TENSOR_CORES = sizeof(Stored) == 2;
-constexpr int STEP_CHANNELS = 32 / sizeof(Stored);  // a sector of each pixel, if channels-last
 
 // A wide copy of a row starts at a multiple of 4, so that the patch may start LEAD columns early.
 constexpr int SOURCE_RUN = 4;
 constexpr int LEAD = SOURCE_ACCESS == WIDE ? rounded_up(PAD.x, SOURCE_RUN) - PAD.x : 0;
-constexpr int SOURCE_COLUMNS = TILE_COLUMNS + 8;
-static_assert(LEAD + WINDOW.x - 1 <= 8);
+constexpr int SOURCE_COLUMNS = TILE_COLUMNS + (SOURCE_ACCESS & BY_CELLS ? WINDOW.x - 1 : 8);
+static_assert(LEAD + WINDOW.x - 1 <= 8 && (!ON_TENSOR_CORES || STEP_CHANNELS == 16));
 
 using SourcePatch = PicturePatch<Stored, SOURCE_ACCESS, STEP_CHANNELS, TILE_ROWS + WINDOW.y - 1,
                                  SOURCE_COLUMNS, SOURCE_RUN>;
@@ -46,7 +46,10 @@ struct BandShape {
   static constexpr int OWN_ROWS = TILE_ROWS * 4 / larger(WARPS, 4);
   static DEVICE int row() { return warp() / 4 * OWN_ROWS; }
   static DEVICE int column() { return warp() % 4 * 8; }
-  static DEVICE int tap(int source, int own) { return source - own - LEAD; }
+  static DEVICE int source_column() { return min(column(), SOURCE_COLUMNS - 16); }
+  static DEVICE int tap(int source, int own) {
+    return source_column() + source - (column() + own + LEAD);
+  }
 };
 
 // On ordinary cores, a thread owns some rows of one column, with all their taps in registers.
@@ -79,6 +82,3 @@ struct ColumnShape {
       }
   }
 };
-
-template <bool CONDITION, class A, class B> struct Either { using Type = A; };
-template <class A, class B> struct Either<false, A, B> { using Type = B; };

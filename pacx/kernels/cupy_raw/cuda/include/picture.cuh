@@ -11,13 +11,21 @@ constexpr Point WINDOW = {1, 7, 7};
 constexpr int TAP_COUNT = WINDOW.y * WINDOW.x;
 constexpr int TILE_COLUMNS = WARP;
 
+// The bits of an access, which says how a kernel meets a picture.
+constexpr int BY_CELLS = 1;  // channels are the fastest axis
+constexpr int WIDE = 2;      // several elements move at once; without it, any strides will do
+
+template <bool CONDITION, class A, class B> struct Either { using Type = A; };
+template <class A, class B> struct Either<false, A, B> { using Type = B; };
+template <class T> struct Mutable { using Type = T; };
+template <class T> struct Mutable<const T> { using Type = T; };
+
 constexpr int covering(int count, int size) { return (count + size - 1) / size; }
 constexpr int rounded_up(int count, int size) { return covering(count, size) * size; }
 constexpr int larger(int a, int b) { return a > b ? a : b; }
 
 DEVICE bool below(int index, Field count) { return unsigned(index) < unsigned(count); }
 DEVICE bool is_finite(float value) { return fabsf(value) <= largest_finite(value); }
-DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 
 struct Pixel {
   int y, x;

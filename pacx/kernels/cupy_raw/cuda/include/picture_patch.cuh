@@ -6,10 +6,6 @@
 #pragma once
 #include "picture.cuh"
 
-// The bits of an access, which says how a patch meets its picture.
-constexpr int BY_CELLS = 1;  // channels are the fastest axis
-constexpr int WIDE = 2;      // several elements move at once; without it, any strides will do
-
 // Where a patch's rows and columns lie in the picture.
 struct Adjacent {
   static constexpr int ROW_STEP = 1;
@@ -87,6 +83,9 @@ struct PicturePatch {
   static constexpr int PIECES = LINE * (HAS_CELLS ? WIDTH : HEIGHT);  // of a slice
   static constexpr int STEPS = covering(SLICES, larger(THREADS / PIECES, 1));
   static constexpr int ABREAST = covering(SLICES, STEPS);
+  // Unrolled, the many turns of a narrow walk over cells would each keep their addresses.
+  static constexpr int UNROLLED_TURNS =
+      ACCESS == BY_CELLS ? 1 : covering(ABREAST * PIECES, THREADS);
   using Piece = Packet<T, PIECE>;
 
   template <class U, class F>
@@ -94,9 +93,10 @@ struct PicturePatch {
                    F visit) const {
     constexpr int ROW_HOP = HAS_CELLS ? ABREAST : 0, CHANNEL_HOP = HAS_CELLS ? 0 : ABREAST;
     const Field hop = ROW_HOP * Spacing::ROW_STEP * picture.row + CHANNEL_HOP * picture.channel;
-    UNROLL for (int done = 0; done < ABREAST * PIECES; done += THREADS) {
+#pragma unroll UNROLLED_TURNS
+    for (int done = 0; done < ABREAST * PIECES; done += THREADS) {
       const unsigned index = done + threadIdx.x;
-      if (done + THREADS > ABREAST * PIECES && index >= ABREAST * PIECES) break;
+      if (ABREAST * PIECES % THREADS && index >= ABREAST * PIECES) break;
       const int slice = ABREAST > 1 ? index / PIECES : 0;
       const int line = (index - slice * PIECES) / LINE, along = index % LINE * PIECE;
       const int channel = HAS_CELLS ? along : slice, row = HAS_CELLS ? slice : line;

@@ -24,7 +24,7 @@ template <class T> struct BandMatches : BandShape {
       grad_y.load_blocks<false>(grads[r / 2], block % 2 * 8, row() + r + block / 2, column());
     UNROLL for (int r = 0; r < OWN_ROWS + WINDOW.y - 1; ++r) {
       Word sources[4];
-      x.load_blocks<false>(sources, block / 2 * 8, row() + r, column() + block % 2 * 8);
+      x.load_blocks<false>(sources, block / 2 * 8, row() + r, source_column() + block % 2 * 8);
       UNROLL for (int own = 0; own < OWN_ROWS; ++own) {
         const Word* grad = grads[own / 2] + own % 2 * 2;
         if (below(r - own, WINDOW.y)) mma<T>(sums[own][r - own], sources, grad[0], grad[1]);

@@ -6,6 +6,7 @@ is one output or, transposed, `up` x `up` of them: each tap is whole for just on
 
 from __future__ import annotations
 
+from pacx.kernels.cupy_raw.plan.affinity import parameter
 from pacx.kernels.cupy_raw.plan.arguments import Layout, partials
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.gradients import Gradient
@@ -109,8 +110,8 @@ class TunedGuide:
             self._argument = (
                 *pictures.picture(self.guide),
                 self.guide.shape[1],
-                *self._parameter("sigma"),
-                *self._parameter("spatial_sigma"),
+                *parameter(self.builder, "sigma"),
+                *parameter(self.builder, "spatial_sigma"),
                 *(*first_outputs, *geometry.output, *first_inputs, *geometry.input),
             )
         return self._argument
@@ -181,13 +182,6 @@ class TunedGuide:
             Stored=slopes.dtype,
             Operand=kernel.dtype,
         )
-
-    def _parameter(self, name: str) -> Argument:
-        """A `Parameter` of `common.cuh`."""
-        array, values = self.builder.arrays.get(name), self.numbers.get(name, (1.0,))
-        if len(values) > 1:
-            array = self.builder.put_numbers(name, values)
-        return (array.address(), int(array.size > 1), 0.0) if array else (0, 0, float(values[0]))
 
 
 def unguided_constants() -> dict[str, int | Triple]:

@@ -10,12 +10,18 @@ from pacx.kernels.cupy_raw.plan.gradients import Gradient
 from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES, WARP, Triple, ceil_div
 from pacx.kernels.cupy_raw.plan.tuned import pictures
 from pacx.kernels.cupy_raw.plan.tuned.guide import NO_GUIDE, TunedGuide, unguided_constants
-from pacx.kernels.cupy_raw.plan.tuned.pictures import CELL_BYTES, TILE_COLUMNS, WIDE, Tiles
+from pacx.kernels.cupy_raw.plan.tuned.pictures import (
+    BY_CELLS,
+    CELL_BYTES,
+    TILE_COLUMNS,
+    WIDE,
+    Tiles,
+)
 from pacx.kernels.cupy_raw.plan.variant import Sample, Variant
 from pacx.spec.geometry import Shape
 
 FEWEST_CHANNELS = 8  # of one head
-STEP_BYTES = 32  # of a pixel's channels
+ROOMY_CARD = 160 * 1024  # bytes of shared memory
 SOURCE_RUN, SOURCE_COLUMNS = 4, TILE_COLUMNS + 8
 STAGES = (4, 3, 2)
 # A small picture's channels are shared out until there are this many blocks, or a share is short.
@@ -51,6 +57,9 @@ class Sweep:
         if not all(access & WIDE for access in accesses):
             accesses = [access & ~WIDE for access in accesses]
         self.source_access, self.own_access = accesses
+        # A step has a sector of each pixel. Pixels that straddle sectors gain from having two.
+        straddles = self.source_access == BY_CELLS and builder.target.shared_bytes >= ROOMY_CARD
+        self.step = 16 if self.on_tensor_cores or straddles else 8
 
     def pool(self, weights: TunedGuide | Layout, adjoint: bool = False) -> None:
         """Writes `own`."""
@@ -59,7 +68,7 @@ class Sweep:
         fit = self._pool_fit(guide)
         tiles = Tiles.over(self.builder.problem.batch, self.own.shape[2:], fit.rows)
         shares = min(ENOUGH_BLOCKS // (tiles.count * self.heads), self.channels // SHORTEST_SHARE)
-        length = pictures.rounded_up(ceil_div(self.channels, max(shares, 1)), self._step)
+        length = pictures.rounded_up(ceil_div(self.channels, max(shares, 1)), self.step)
         shares = ceil_div(self.channels, length)
         tiles = tiles._replace(shares=self.heads * shares)
         self.builder.launch(
@@ -102,16 +111,14 @@ class Sweep:
             Stored=self.builder.stored,
         )
 
-    @property
-    def _step(self) -> int:
-        return STEP_BYTES // self.item_bytes
-
     def _pool_fit(self, guide: TunedGuide | None) -> Fit:
         """A tall tile reads less halo, and matters more than a long ring."""
         room = self.builder.target.shared_bytes
         for rows in (16, 8) if self.on_tensor_cores else (16, 8, 4):
-            product = self._taps_bytes(rows, self.item_bytes)
-            product += 2 * self._own_bytes(rows) * self.on_tensor_cores
+            weights, results = self._taps_bytes(rows, self.item_bytes), 2 * self._own_bytes(rows)
+            product = weights + results
+            if not self.on_tensor_cores:
+                product = max(weights, results * (self.own_access == BY_CELLS))
             for stages in STAGES:
                 ring = stages * self._source_bytes(rows)
                 depth = guide.fitting_depth(rows, room - ring) if guide else 0
@@ -135,11 +142,13 @@ class Sweep:
         raise AssertionError("the smallest tile fits 99 KB")
 
     def _source_bytes(self, rows: int) -> int:
-        shape = (self._step, rows + self.window[0] - 1, SOURCE_COLUMNS)
+        has_cells = self.source_access & BY_CELLS
+        columns = TILE_COLUMNS + self.window[1] - 1 if has_cells else SOURCE_COLUMNS
+        shape = (self.step, rows + self.window[0] - 1, columns)
         return pictures.patch_bytes(self.builder.stored, self.source_access, *shape)
 
     def _own_bytes(self, rows: int) -> int:
-        shape = (self._step, rows, TILE_COLUMNS)
+        shape = (self.step, rows, TILE_COLUMNS)
         return pictures.patch_bytes(self.builder.stored, self.own_access, *shape)
 
     def _taps_bytes(self, rows: int, item_bytes: int) -> int:
@@ -153,6 +162,7 @@ class Sweep:
             "SOURCE_ACCESS": self.source_access,
             "OWN_ACCESS": self.own_access,
             "STAGES": fit.stages,
+            "STEP_CHANNELS": self.step,
             "SHARED_BYTES": fit.shared_bytes,
         }
 
@@ -201,6 +211,8 @@ _GUIDED = Sample(
 _GIVEN = Sample(
     "pool", {"x": (1, 16, 7, 9), "kernel": (1, 2, 3, 3, 5, 7)}, {"kernel_size": 3}, ("float16",)
 )
-VARIANT = Variant(
-    "pool_many_channels", serves, plan, (_GUIDED, _GUIDED._replace(channels_last=True), _GIVEN)
-)
+# It goes round both rings, of the guide and of x.
+_DEEP = _GUIDED._replace(shapes={"x": (1, 88, 3, 5), "guide": (1, 20, 3, 5)}, channels_last=True)
+_ON_CORES = _DEEP._replace(precisions=("float32",))
+_SAMPLES = (_GUIDED, _DEEP._replace(precisions=("bfloat16",)), _ON_CORES, _GIVEN)
+VARIANT = Variant("pool_many_channels", serves, plan, _SAMPLES)

@@ -1,6 +1,6 @@
 """Pixel-adaptive convolution (Su et al., CVPR 2019) for NumPy, CuPy, PyTorch and JAX."""
 
-from pacx import image
+from pacx import _checkout, image  # noqa: F401
 from pacx.adapters.when_imported import register_with_torch as _register_with_torch
 from pacx.affinity import DotProduct, Gaussian, InversePower
 from pacx.api import adapting_kernel, conv, conv_transpose, pool, pool_transpose, vjp

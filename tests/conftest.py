@@ -1,8 +1,10 @@
+import sys
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import targets
-from tests.selection import deselect
+from tests.selection import deselect, excuse, shuffle
 
 collect_ignore = ["gpu"]  # it needs a card or the virtual GPU, and so a run of its own
 
@@ -22,11 +24,28 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the tests so marked")
+    parser.addoption("--shuffle", metavar="SEED", help="run files, and their tests, in this order")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("exhaustive"):
         deselect(config, items, "exhaustive")
+    if sys.platform != "linux":
+        deselect(config, items, "linux")
+    if seed := config.getoption("shuffle"):
+        shuffle(items, seed)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call):
+    return excuse((yield), call.excinfo and call.excinfo.value)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    return excuse(report, report.call.excinfo and report.call.excinfo.value)
 
 
 @pytest.fixture(scope="session", params=targets.required())

@@ -1,7 +1,43 @@
 """Which tests a run takes, and in what order."""
 
+import hashlib
+import importlib.metadata
+import re
+import sys
+
+import pytest
+
+# Files whose work cannot be shared out, and so must not start last.
+LONGEST = ("tests/virtual_gpu/test_gpu_folder.py",)
+_CUDA_PACKAGE = re.compile(r"cupy|cuda|numba[._]cuda|nvidia-")
+
 
 def deselect(config, items, marker):
     """Leaves out the tests that have this marker. Unlike skips, they are not listed as results."""
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
     items[:] = [item for item in items if not item.get_closest_marker(marker)]
+
+
+def shuffle(items, seed):
+    """Files stay whole, for their fixtures. A new test changes no other two tests' order."""
+
+    def rank(text):
+        return hashlib.sha256(f"{seed} {text}".encode()).digest()
+
+    def place(item):
+        file = item.nodeid.partition("::")[0]
+        return file not in LONGEST, rank(file), rank(item.nodeid)
+
+    items.sort(key=place)
+
+
+def excuse(report, error):
+    """Away from Linux, `dev` has no CUDA package, and a test that lacks one is skipped."""
+    if isinstance(error, pytest.Collector.CollectError):
+        error = error.__cause__
+    if sys.platform != "linux" and isinstance(error, ModuleNotFoundError):
+        is_package = isinstance(error, importlib.metadata.PackageNotFoundError)
+        name = error.args[0] if is_package else error.name
+        if _CUDA_PACKAGE.match(name or ""):
+            report.outcome, report.longrepr = "skipped", (report.nodeid, 0, f"needs {name}")
+    return report

@@ -1,14 +1,16 @@
-"""NVRTC, with no GPU."""
+"""NVRTC, with no GPU. It is the pinned wheel's, whichever one CuPy and torch use."""
 
 from __future__ import annotations
 
+import ctypes
 import re
+from functools import cache
 from importlib import metadata
 from typing import Any, NamedTuple
 
-from cuda.bindings import nvrtc
-
 from benchmarks.cache import cached
+
+WHEEL, LIBRARY = "nvidia-cuda-nvrtc-cu12", "libnvrtc.so.12"
 
 
 class Compiled(NamedTuple):
@@ -22,12 +24,7 @@ class Compiled(NamedTuple):
 
 
 def version() -> str:
-    """NVRTC's, down to the patch if it came as a wheel."""
-    _, major, minor = nvrtc.nvrtcVersion()
-    try:
-        return metadata.version("nvidia-cuda-nvrtc-cu12" if major == 12 else "nvidia-cuda-nvrtc")
-    except metadata.PackageNotFoundError:
-        return f"{major}.{minor}"
+    return metadata.version(WHEEL)
 
 
 def compile_text(text: str, options: tuple[str, ...], architecture: int) -> Compiled:
@@ -48,19 +45,28 @@ def compile_text(text: str, options: tuple[str, ...], architecture: int) -> Comp
     )
 
 
-def _compile(text: str, options: tuple[str, ...]) -> tuple[str, bytes, str]:
-    _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
+@cache
+def _nvrtc() -> Any:
+    return ctypes.CDLL(
+        str(next(f for f in metadata.files(WHEEL) or () if f.name == LIBRARY).locate())
+    )
 
-    def fetch(what: str) -> Any:
-        data = b" " * getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1]
-        getattr(nvrtc, f"nvrtcGet{what}")(program, data)
-        return data
+
+def _compile(text: str, options: tuple[str, ...]) -> tuple[str, bytes, str]:
+    nvrtc, program = _nvrtc(), ctypes.c_void_p()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernel.cu", 0, None, None)
+
+    def fetch(what: str) -> bytes:
+        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size := ctypes.c_size_t()))
+        getattr(nvrtc, f"nvrtcGet{what}")(program, data := ctypes.create_string_buffer(size.value))
+        return data.raw
 
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        words = (ctypes.c_char_p * len(options))(*[option.encode() for option in options])
+        status = nvrtc.nvrtcCompileProgram(program, len(options), words)
         log = fetch("ProgramLog").decode().rstrip("\0")
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        if status:
             raise RuntimeError(f"NVRTC fails with {' '.join(options)}:\n{log}")
         return fetch("PTX").decode().rstrip("\0"), fetch("CUBIN"), log
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))

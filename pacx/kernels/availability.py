@@ -54,9 +54,9 @@ def _join(*reasons: str) -> str:
 
 
 def _install() -> str:
-    newer = ' (".[cuda13]" beside other packages for CUDA 13)'
-    choice = "" if driver.probe().cuda[0] == OLDEST_CUDA else newer
-    return f'run pip install ".[cuda12]"{choice} in a clone of pacx'
+    major = driver.probe().cuda[0]
+    older = "" if major else ' (".[cuda12]" if the driver is older than CUDA 13)'
+    return f'run pip install ".[cuda{12 if major == 12 else 13}]"{older} in a clone of pacx'
 
 
 def _machine() -> str:

@@ -19,10 +19,10 @@ from tests import subprocesses
 
 CUDA_BACKENDS = ("cupy_raw", "numba_cuda")
 OLD, NEW = (b"Tesla V100", 7, 0), (b"Tesla T4", 7, 5)
-INSTALL = 'run pip install ".[cuda12]"'
+INSTALL = 'run pip install ".[cuda13]"'
 
 
-def library(cards=(NEW,), version=12040, start="CUDA_SUCCESS"):
+def library(cards=(NEW,), version=13020, start="CUDA_SUCCESS"):
     """C functions with the driver's prototypes, and its constants from NVIDIA's own bindings."""
     out, integer = ctypes.POINTER(ctypes.c_int), ctypes.c_int
     names = bindings.CUdevice_attribute
@@ -124,7 +124,7 @@ def test_each_backend_needs_only_its_own_package(machine):
 
 def test_everything_that_is_missing_is_told_at_once(machine):
     machine(None, missing=["cupy"])
-    for part in ("no NVIDIA driver", "CuPy is not installed", INSTALL, ".[cuda13]"):
+    for part in ("no NVIDIA driver", "CuPy is not installed", INSTALL, ".[cuda12]"):
         assert part in reason("cupy_raw")
 
 
@@ -141,7 +141,7 @@ def test_packages_newer_than_the_driver(machine, monkeypatch):
     monkeypatch.setattr(cuda.runtime, "get_version", lambda: (13, 0))
     for backend in CUDA_BACKENDS:
         assert "supports CUDA 12.4" in reason(backend)
-        assert f"needs 13: update the driver, or {INSTALL}" in reason(backend)
+        assert 'needs 13: update the driver, or run pip install ".[cuda12]"' in reason(backend)
 
 
 def test_broken_packages(machine, monkeypatch):

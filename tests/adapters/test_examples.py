@@ -31,7 +31,7 @@ def test_the_pipeline_fits_a_better_filter(example):
 
 
 def test_the_pipeline_says_why_it_cannot_use_a_gpu(example):
-    with pytest.raises(SystemExit, match=r"no NVIDIA driver. Try --cpu"):
+    with pytest.raises(SystemExit, match=r"no NVIDIA driver.* Try --cpu"):
         example("cupy_pipeline.py")
 
 
@@ -39,4 +39,4 @@ def test_the_comparison_has_a_line_for_each_backend(example):
     lines = dict(line.split(maxsplit=1) for line in example("compare_backends.py").splitlines())
     assert list(lines)[1:] == ["reference", "numba_cpu", "cupy_raw", "numba_cuda"]
     assert lines["numba_cpu"].endswith(" ms")
-    assert lines["cupy_raw"] == "cannot run here: there is no NVIDIA driver"
+    assert lines["cupy_raw"].startswith("cannot run here: there is no NVIDIA driver")

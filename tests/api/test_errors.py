@@ -215,6 +215,7 @@ def test_a_call_with_junk_in_it_is_right_or_refused(call, data):
             raise
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("options", ["padding=50_000", "padding=5000, backend='reference'"])
 def test_a_request_too_large_for_memory_is_refused_before_any_is_used(options):
     printed = run_python(

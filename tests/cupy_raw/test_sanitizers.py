@@ -15,6 +15,8 @@ from tests.cupy_raw.cases import KERNELS, edge_cases
 from tests.cupy_raw.host import build
 from tests.cupy_raw.host.runner import HostBackend, LaunchError, installed
 
+pytestmark = pytest.mark.linux
+
 POOL, CONV = "a given kernel that the batch shares", "several tiles of outputs"
 FUSED = "several tiles and planes"
 

@@ -5,6 +5,8 @@ import pytest
 from pacx.kernels.cupy_raw.plan.choice import VARIANTS
 from tests.cupy_raw.test_sanitizers import sanitized
 
+pytestmark = pytest.mark.linux
+
 MODULE = "tests.cupy_raw.sanitized_variant"
 
 

@@ -17,6 +17,8 @@ def installed(tmp_path_factory):
     work = tmp_path_factory.mktemp("package")
     unwanted = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
     source = shutil.copytree(ROOT, work / "source", symlinks=True, ignore=unwanted)
+    (source / "pacx/adapters").unlink()  # as in a clone with no symbolic links
+    (source / "pacx/adapters").write_text("../adapters")
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", work / "dist", source]
     subprocess.run(build, check=True, capture_output=True, cwd=work)
     (wheel,) = (work / "dist").glob("*.whl")
@@ -25,13 +27,20 @@ def installed(tmp_path_factory):
 
 
 def sources(package):
-    folders = (package, package / "adapters")
-    return {p.relative_to(package) for f in folders for kind in SOURCES for p in f.rglob(kind)}
+    return {p.relative_to(package) for kind in SOURCES for p in package.rglob(kind)}
 
 
 def test_the_wheel_holds_every_source_file_and_nothing_beside_pacx(installed):
-    assert sources(installed / "pacx") == sources(ROOT / "pacx")
+    adapters = {"adapters" / path for path in sources(ROOT / "adapters")}
+    assert sources(installed / "pacx") == sources(ROOT / "pacx") | adapters
     assert [p.name for p in installed.iterdir() if p.suffix != ".dist-info"] == ["pacx"]
+
+
+def test_a_clone_with_no_symbolic_links_runs_in_place(installed):
+    program = "import pacx.adapters.numpy as adapter; print(adapter.__file__)"
+    source = installed.parent / "source"
+    found = subprocess.check_output([sys.executable, "-c", program], cwd=source, text=True)
+    assert found.strip() == str(source / "adapters/numpy.py")
 
 
 def test_it_runs_with_no_extra_and_names_the_one_that_is_missing(installed):

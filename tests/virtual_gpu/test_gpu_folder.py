@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.subprocesses import ROOT, run_on_virtual_gpu
 
 TARGETS = "cupy_raw:cupy,numba_cuda:numba"
@@ -9,11 +11,13 @@ MORE_TARGETS = ",cupy_raw:numba,numba_cuda:cupy"
 NEED_A_CARD = {"test_huge.py", "test_torch.py"}
 
 
+@pytest.mark.linux
 def test_the_gpu_tests_pass(pytestconfig):
     exhaustive = pytestconfig.getoption("exhaustive")
     output = run_on_virtual_gpu(
         *("-m", "pytest", "-p", "no:cacheprovider", "-v", "tests/gpu"),
         *["--exhaustive"] * exhaustive,
+        f"--shuffle={pytestconfig.getoption('shuffle') or ''}",
         PACX_TEST_BACKENDS=TARGETS + MORE_TARGETS * exhaustive,
         PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
     )

@@ -10,9 +10,12 @@ import hashlib
 import itertools
 import os
 import subprocess
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
+
+import pytest
 
 from pacx.kernels.cupy_raw.run import source
 
@@ -40,6 +43,8 @@ class Dimensions(ctypes.Structure):
 
 
 def _compile(text, options):
+    if sys.platform != "linux":
+        pytest.skip("the host runner needs GCC and its linker, on Linux")
     headers = [path.read_text() for path in sorted(HERE.glob("*.h"))]
     digest = hashlib.sha256(repr((text, options, headers)).encode()).hexdigest()[:24]
     library = CACHE / f"{digest}.so"

@@ -24,15 +24,34 @@ constexpr int CELL = Tile::Patch::CELL;
 DEVICE Pixel own_pixel(int i) { return {i / UP, i % UP}; }
 DEVICE bool is_neighbour(Pixel own) { return is_whole(own, {WINDOW.y / 2, WINDOW.x / 2}); }
 
-// E of the tap of the output at `center`, which must be whole.
+// Where a slope lies along one axis, with a mask that is zero if its tap is absent. Taps share
+// these, so a load then needs no test of its own.
+struct Lookup {
+  int place;
+  Word mask;
+
+  DEVICE Lookup(const GaussianGuide& guide, int axis, int center, int source) {
+    const int q = center - int(guide.first_output[axis]);
+    const int i = (source - int(guide.first_input[axis])) >> UP / 2;
+    mask = all_bits_if_below(q, guide.outputs[axis]) & all_bits_if_below(i, guide.inputs[axis]);
+    place = BY_INPUT ? i & all_bits_if_below(i, guide.inputs[axis])
+                     : q >> UP / 2 & all_bits_if_below(q, guide.outputs[axis]);
+  }
+
+  // In arithmetic, since there are too few predicates to keep them all.
+  static DEVICE Word all_bits_if_below(int index, Field count) {
+    return (~index & (index - int(count))) >> 31;
+  }
+};
+
+// E of tap t of the output at `center`, for which it must be whole.
 DEVICE float slope_at(const TapPlanes<const Stored>& slopes, const GaussianGuide& guide, Index n,
                       int t, Pixel center) {
-  const Pixel source = neighbour(center, tap_of(t)), q = guide.output(center);
-  const Pixel place = BY_INPUT ? guide.input(source) : Pixel{q.y >> UP / 2, q.x >> UP / 2};
-  const bool present = guide.is_output(center) & guide.is_input(source);
-  Loaded<Stored> slope;  // always: under a condition, no two loads would share their arithmetic
-  slope.load(slopes.data + (present ? slopes.offset(n, t, place) : 0));
-  return present ? widen(slope.get()) : 0;
+  const Pixel source = neighbour(center, tap_of(t));
+  const Lookup y(guide, 0, center.y, source.y), x(guide, 1, center.x, source.x);
+  Loaded<Stored> slope;
+  slope.load(&slopes(n, t, {y.place, x.place}));
+  return __uint_as_float(__float_as_uint(widen(slope.get())) & y.mask & x.mask);
 }
 
 struct Sums {

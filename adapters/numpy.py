@@ -24,7 +24,7 @@ class NumpyAdapter(Adapter, Memory):
         return launch(self, call)
 
     def signature(self, array: Array) -> Hashable:
-        return type(array), array.shape, array.strides, array.dtype, array.flags.aligned
+        return array.__class__, array.shape, array.strides, array.dtype, array.flags.aligned
 
     def describe(self, name: str, array: Array) -> Description:
         if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):

@@ -43,10 +43,10 @@ class Dual:
         return self * -1
 
     def __sub__(self, other: Any) -> Dual:
-        return self + -other
+        return self + -dual(other)
 
     def __rsub__(self, other: Any) -> Dual:
-        return -self + other
+        return -self + dual(other)
 
     def __rtruediv__(self, other: Any) -> Dual:
         return dual(other) / self

@@ -33,9 +33,11 @@ def evaluate(call: Call) -> tuple[Tensor, ...]:
         defined = torch.ones_like(kernel[:, :1, :1], dtype=torch.bool)
     else:
         kernel, defined = adapt(problem, operands)
-    y = kernel if call.options.operator == "kernel" else _apply(problem, operands, kernel)
-    y = y.expand(problem.batch, *y.shape[1:]).reshape(problem.result_shape)
-    y = y.to(getattr(torch, result_dtype(dtypes)))
+    if call.options.operator == "kernel":
+        y = kernel.expand(problem.batch, -1, -1, -1)
+    else:
+        y = _apply(problem, operands, kernel)
+    y = y.reshape(problem.result_shape).to(getattr(torch, result_dtype(dtypes)))
     if not call.options.return_mask:
         return (y,)
     return y, defined.any(1).expand(problem.batch, -1, -1).reshape(problem.output_mask_shape)
@@ -84,9 +86,9 @@ def affinity(
         [None] * geometry.window[0] if counts is None else by_row(counts, geometry),
         strict=True,
     ):
-        pair = [linear(partial(by_head, counted), taps) for taps in (neighbour, center)]
-        offset = Dual(offset[:, None]) if isinstance(guide, Dual) else offset[:, None]
-        found = kind.formula(Taps(*pair, offset), dict(problem.options.flags), parameters)
+        f, z = (linear(partial(by_head, counted), taps) for taps in (neighbour, center))
+        taps = Taps(f, z, Dual(offset[:, None]) if isinstance(guide, Dual) else offset[:, None])
+        found = kind.formula(taps, dict(problem.options.flags), parameters)
         yield linear(lambda values: values.squeeze(-3), found)
 
 

@@ -79,7 +79,8 @@ class Contest:
 
     def _pacx(self) -> Callable[..., Tensor]:
         """A layer, if there is one for the workload."""
-        w, options = self.workload, self.workload.options() | {"backend": self.setting.backend}
+        w, options = self.workload, self.workload.options()
+        options["backend"] = self.setting.backend
         if w.has_cells:
             return partial(api.pool, **options)
         if w.operator == "pool":
@@ -102,7 +103,8 @@ class Contest:
 
         def corner(image: Tensor, cells: int) -> Tensor:
             pixels = cells * image.shape[-1] // w.size[-1]
-            return image if whole else image[(slice(1), ..., *[slice(pixels)] * w.rank)]
+            index: Any = (slice(1), ..., *[slice(pixels)] * w.rank)
+            return image if whole else image[index]
 
         tensors = [*(corner(image, side) for image in self.images.values()), *self.parameters]
         leaves = [tensor.detach().double().requires_grad_() for tensor in tensors]

@@ -8,7 +8,6 @@ from functools import cache
 from typing import NamedTuple, cast
 
 from pacx.kernels import availability
-from pacx.kernels.bridge import Bridge
 from pacx.kernels.contract import Backend, Device, DeviceKind
 from pacx.spec.checks.values import type_name
 
@@ -57,10 +56,7 @@ def load(name: str) -> Backend:
     reason = BACKENDS[name].obstacle()
     if reason:
         raise RuntimeError(f"backend {name!r} cannot run here: {reason}")
-    module = importlib.import_module(BACKENDS[name].module)
-    return cast(
-        Backend, module if hasattr(module, "plan") and callable(module.plan) else Bridge(module)
-    )
+    return cast(Backend, importlib.import_module(BACKENDS[name].module))
 
 
 def select(name: str | None, device: Device, affinity: str | None = None) -> Backend:

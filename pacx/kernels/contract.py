@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -93,9 +93,7 @@ class _HostView:
         }
 
 
-Buffers = Mapping[str, Buffer]
 Layouts = Mapping[str, Layout]
-Shortcut = Callable[[Iterable[int]], None]  # only for backends that have no `plan` yet
 
 
 class Target(NamedTuple):

@@ -141,5 +141,3 @@ class Geometry(NamedTuple):
             ),
             cells=self.cells,
         )
-
-    centres = centers  # use centers

@@ -6,13 +6,10 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from pacx.spec.geometry import Border, Geometry, Shape
-from pacx.spec.operands import FLOAT_DTYPES as FLOAT_DTYPES
 
 Array = Any  # of any framework
 Operator = Literal["conv", "pool", "kernel"]
 PerAxis = int | tuple[int, ...]
-
-PARAMETERS = ("sigma", "spatial_sigma", "alpha", "exponent", "smoothing")  # use is_parameter
 
 
 class Numbers(NamedTuple):
@@ -50,14 +47,6 @@ class Options(NamedTuple):
 
     def flag(self, name: str) -> int:
         return dict(self.flags).get(name, 0)
-
-    @property
-    def channel_wise(self) -> bool:  # use flag
-        return bool(self.flag("channel_wise"))
-
-    @property
-    def asymmetric(self) -> bool:  # use flag
-        return bool(self.flag("asymmetric"))
 
 
 class Call(NamedTuple):

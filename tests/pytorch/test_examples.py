@@ -1,10 +1,10 @@
 """The PyTorch examples, with a few training steps each."""
 
 import importlib
-import re
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 
@@ -33,10 +33,15 @@ def test_refine_segmentation(run_example):
     assert after > before + 0.03
 
 
-@pytest.mark.parametrize("page", ["pytorch.md", "moving-from-pacnet.md"])
-def test_the_manuals_code_runs(page):
-    text = (Path(__file__).parents[2] / "docs" / page).read_text("utf-8")
-    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert blocks
-    for block in blocks:
-        exec(block, {})
+def test_upsample_features_follows_an_edge_inside_a_patch(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    example = importlib.import_module("upsample_features")
+
+    def patch_colours(photo):  # in place of the model, which would be downloaded
+        return torch.nn.functional.avg_pool2d(photo, 14).repeat(1, 2, 1, 1)
+
+    example.main(["--longest-side", "70", "-o", str(tmp_path / "out.png")], patch_colours)
+    with Image.open(tmp_path / "out.png") as picture:
+        assert picture.size == (3 * 70, 70 + 24)
+    step = (torch.arange(70) >= 33).float().expand(1, 3, 42, 70)
+    assert (example.upsample(patch_colours(step), step)[:, :3] - step).abs().max() < 0.01

@@ -83,6 +83,7 @@ def _kernel_tangent(
     # K = A * M / D, so dK = (dA * M - K * dD) / D.
     present, mask = formula.tap_weights(problem, operands)
     affinity = _joined(formula.affinity(problem, duals, mask != 0))
+    assert affinity.tangent is not None
     change = (affinity.tangent * mask).expand_as(kernel)
     if problem.options.normalize:
         change = change - kernel * change.sum(2, keepdim=True)

@@ -8,7 +8,7 @@ map an operator that takes or gives a list. `autograd` registers their derivativ
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from pacx.adapters.torch.tensors import TENSORS, memory_format, problem_of, shap
 Tensors = tuple[Tensor, ...]
 
 MAX_TENSORS = 16
-LIBRARY = torch.library.Library("pacx", "FRAGMENT")  # type: ignore[no-untyped-call]
+LIBRARY: Any = torch.library.Library("pacx", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
 def run(text: str, size: Sequence[int], *tensors: Tensor) -> Tensors:
@@ -30,7 +30,7 @@ def run(text: str, size: Sequence[int], *tensors: Tensor) -> Tensors:
     return found if isinstance(found, tuple) else (found,)
 
 
-def overload(form: Form) -> Callable[..., Any]:
+def overload(form: Form) -> Any:
     if form.names[-1] == "grad_y":
         return BACKWARD[len(form.options.wanted) - 1]
     return FORWARD[form.options.return_mask]

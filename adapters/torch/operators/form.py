@@ -74,7 +74,7 @@ def _as_tuples(value: Any) -> Any:
 def in_forward_mode() -> bool:
     """Only then does `unpack_dual` look at its argument. Given no tensor, it leaves no trace."""
     try:
-        unpack_dual(None)  # type: ignore[arg-type]
+        unpack_dual(None)  # type: ignore[no-untyped-call]
     except TypeError:
         return True
     return False

@@ -25,8 +25,14 @@ template <class P> void store_shared(void* to, const P& value) {
   if (host::is_shared(to, sizeof(P))) store_global(to, value);
 }
 
+inline int pinned(int value) { return value; }
+inline char* pinned(const char* shared) { return const_cast<char*>(shared); }
+template <class T> T* advanced(T* data, int count, int times = 1) {
+  return data + 1l * count * times;
+}
+
 // The cells become NaN at once, and get their values only at the wait.
-template <int BYTES> void copy_async(void* to, const void* from, bool held = true) {
+template <int BYTES> void copy_async(void* to, const void* from, unsigned held = 1) {
   struct Cells { unsigned words[BYTES / 4]; } poison;
   for (unsigned& word : poison.words) word = ~0u;
   store_shared(to, poison);
@@ -64,6 +70,10 @@ template <class T> void mma(float (&c)[4], const unsigned (&a)[2], unsigned b) {
 
 template <class T> unsigned pack_pair(float low, float high) {
   return host::round_to(FORMAT<T>, low) | host::round_to(FORMAT<T>, high) << 16;
+}
+inline unsigned round_to_tf32(float value) {
+  const unsigned bits = __float_as_uint(value);
+  return value != value ? 0x7fffe000 : (bits + 0xfff + (bits >> 13 & 1)) & 0xffffe000;
 }
 template <class T> unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
   return host::fma_pairs(FORMAT<T>, a, b, c);

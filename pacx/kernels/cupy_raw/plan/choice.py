@@ -17,6 +17,7 @@ from pacx.kernels.cupy_raw.plan.tuned import (
     pool_few_channels,
     pool_large_cells,
     pool_many_channels,
+    staged_conv,
 )
 from pacx.kernels.cupy_raw.plan.variant import Variant
 from pacx.spec.problem import Problem
@@ -29,6 +30,7 @@ VARIANTS: list[Variant] = [
     pool_few_channels.VARIANT,
     pool_large_cells.VARIANT,
     pool_cells.VARIANT,
+    staged_conv.VARIANT,
 ]
 
 

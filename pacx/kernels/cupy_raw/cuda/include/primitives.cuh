@@ -50,18 +50,42 @@ template <class P> DEVICE void store_global(void* to, const P& value) {
                  : : "l"(address), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
   } else if constexpr (sizeof(P) == 8) {
     asm volatile("st.global.v2.b32 [%0], {%1,%2};" : : "l"(address), "r"(w[0]), "r"(w[1]));
+  } else if constexpr (sizeof(P) == 4) {
+    asm volatile("st.global.b32 [%0], %1;" : : "l"(address), "r"(w[0]));
   } else {
-    *static_cast<P*>(to) = value;
+    static_assert(sizeof(P) == 2);
+    const unsigned short bits = *reinterpret_cast<const unsigned short*>(&value);
+    asm volatile("st.global.b16 [%0], %1;" : : "l"(address), "h"(bits));
   }
+}
+
+// The same value, computed here. Left to itself, the compiler takes sums apart and keeps their
+// constant parts in registers across a loop, where they could have been immediate offsets.
+DEVICE int pinned(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+DEVICE char* pinned(const char* shared) {
+  return static_cast<char*>(__cvta_shared_to_generic(unsigned(pinned(shared_address(shared)))));
+}
+
+// `data + count * times` in one instruction, for the loads and stores above. ptxas joins these two,
+// but would take a mad.wide apart.
+template <class T> DEVICE T* advanced(T* data, int count, int times = 1) {
+  T* result;
+  asm("{.reg .b64 bytes; mul.wide.s32 bytes, %1, %2; add.s64 %0, %3, bytes;}"
+      : "=l"(result) : "r"(count), "r"(times * int(sizeof(T))), "l"(data));
+  return result;
 }
 
 // Starts a copy of 4, 8 or 16 bytes to shared memory. Unless `held`, it reads nothing and writes
 // zeros. The cells hold rubbish until this thread has waited for the copy's group.
-template <int BYTES> DEVICE void copy_async(void* to, const void* from, bool held = true) {
+template <int BYTES> DEVICE void copy_async(void* to, const void* from, Word held = 1) {
 #define COPY(level)                                                                               \
   asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0;"                                             \
                " cp.async." level ".shared.global [%0], [%1], %3, p;}"                            \
-               : : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(Word(held)), \
+               : : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(held),       \
                    "n"(BYTES) : "memory")
   if constexpr (BYTES == 16) COPY("cg"); else COPY("ca");
 #undef COPY
@@ -132,6 +156,17 @@ template <class T> DEVICE Word pack_pair(float low, float high) {
   else
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// To the nearest Tf32. From sm_90 on, that is one instruction if ties go to the even one.
+DEVICE Word round_to_tf32(float value) {
+  Tf32 result;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(result.bits) : "f"(value));
+#else
+  narrow(value, result);
+#endif
+  return result.bits;
 }
 
 // a * b + c on each half, rounded once.

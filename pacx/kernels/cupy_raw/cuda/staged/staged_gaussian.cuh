@@ -1,0 +1,116 @@
+// A Gaussian K made inside the convolution, from patches of the guide that are shaped like x's:
+//
+//     K[t,q] = exp(-sum(c) ((neighbours[c,i(q,t)] - guide[c,q]) / sigma[c])^2 / 2)
+//
+// If NORMALIZE, it is divided by its sum. The operator is then ordinary, so that the middle tap is
+// present and weighs 1, and the sum needs no shift.
+#pragma once
+#include "tap_tile.cuh"
+
+#ifndef PLANNED
+constexpr int GUIDES = 16;     // the guide's channels, or 0 if K is read from memory
+constexpr int GUIDE_UNIT = 0;  // see Transfer
+constexpr bool NORMALIZE = false;
+constexpr bool SCALED = false;  // each difference is divided by sigma; else only their sum
+#endif
+
+struct StagedGuide {
+  Picture<const float> neighbours;  // what a tap sees, by the input that it reads
+  Picture<const float> centers;     // by output; only a transposed operator needs it
+  Parameter sigma;
+};
+
+using GuideChunk = Packet<float, 4>;
+constexpr int GUIDE_ROWS = BLOCK_ROWS + drop_of(WINDOW.y - 1);  // of a patch, for all phases
+
+// One chunk of the guide at the outputs of a thread's own cells.
+struct Centers {
+  GuideChunk chunks[UP][UP][OWN_ROWS];
+
+  template <class P> DEVICE void read(const char* own) {
+    const char* middle = own + P::offset(WINDOW.y / 2, WINDOW.x / 2 * COLUMN_RUN);
+    UNROLL for (int r = 0; r < OWN_ROWS; ++r)
+      chunks[0][0][r] = load_shared<GuideChunk>(middle + r * P::ROW);
+  }
+
+  // Transposed, no two threads share a center, so each comes straight from global memory.
+  DEVICE void fetch(const Picture<const float>& guide, const Block& block, int first) {
+    const Pixel cell = block.pixel(own_row(), own_column());
+    const float* data = advanced(guide.data + block.item * guide.item, first * int(guide.channel));
+    UNROLL for (int y = 0; y < UP * OWN_ROWS; ++y)
+      UNROLL for (int x = 0; x < UP; ++x) {
+        const int row = min(UP * cell.y + y, int(guide.rows) - 1);
+        const int column = min(UP * cell.x + x, int(guide.columns) - 1);
+        const float* from = advanced(data, row * int(guide.row) + column * int(guide.column));
+        GuideChunk& chunk = chunks[y % UP][x][y / UP];
+        if constexpr (GUIDE_UNIT == CHUNK_BYTES) chunk = load_global<GuideChunk>(from);
+        else UNROLL for (int c = 0; c < 4; ++c) {
+          const bool exists = GUIDES % 4 == 0 || first + c < GUIDES;
+          chunk[c] = exists ? load_global<float>(advanced(from, guide.channel, c)) : 0;
+        }
+      }
+  }
+};
+
+struct Gaussian {
+  const StagedGuide& guide;
+  const Block& block;
+  float k[WINDOW.y][WINDOW.x][OWN_ROWS] = {};  // the squared distances, until `finish`
+  Centers ahead;
+
+  DEVICE Gaussian(const StagedGuide& guide, const Block& block) : guide(guide), block(block) {
+    if (UP > 1) ahead.fetch(guide.centers, block, 0);
+  }
+
+  // Adds one chunk of a patch P, which has COUNT channels from `first`.
+  template <class P, int COUNT> DEVICE void add(const char* chunk, int first) {
+    const char* own = pinned(chunk + P::offset(own_row(), own_column()));
+    float scale[COUNT];
+    if (SCALED) UNROLL for (int c = 0; c < COUNT; ++c)
+      scale[c] = fast_reciprocal(guide.sigma[min(first + c, GUIDES - 1)]);
+    Centers centers;
+    if constexpr (UP == 1) {
+      centers.read<P>(own);
+    } else {
+      centers = ahead;
+      if (first + 4 < GUIDES) ahead.fetch(guide.centers, block, first + 4);
+    }
+    UNROLL for (int shift = 0; shift < SHIFTS; ++shift)
+      UNROLL for (int row = 0; row < OWN_ROWS + drop_of(WINDOW.y - 1); ++row) {
+        const auto neighbour = load_shared<GuideChunk>(own + P::offset(row, shift * COLUMN_RUN));
+        UNROLL for (int u = 0; u < WINDOW.y; ++u)
+          UNROLL for (int phase = 0; phase < UP; ++phase) {
+            const int r = row - drop_of(u), t = tap_at(shift, phase);
+            if (!below(r, OWN_ROWS) || !below(t, WINDOW.x)) continue;
+            UNROLL for (int c = 0; c < COUNT; ++c) {
+              const float e = neighbour[c] - centers.chunks[row_phase(u)][phase][r][c];
+              k[u][t][r] = add_square(k[u][t][r], SCALED ? e * scale[c] : e);
+            }
+          }
+      }
+  }
+
+  DEVICE void finish(const TapTile<Stored>& own) {
+    const float scale = SCALED ? 1 : fast_reciprocal(guide.sigma[0]);
+    const float exponent = -0.7213475204444817f * scale * scale;
+    UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
+      const Pixel cell = block.pixel(own_row() + r, own_column());
+      float total = 0;
+      UNROLL for (int u = 0; u < WINDOW.y; ++u)
+        UNROLL for (int t = 0; t < WINDOW.x; ++t) {
+          // An absent tap meets an x of zero. Its K can stay, if any NaN in it would be in the
+          // middle tap too.
+          const bool counts =
+              (!NORMALIZE && UP == 1) ||
+              guide.neighbours.holds({cell.y + row_reach(u), cell.x + column_reach(t)});
+          const float weight = fast_exp2(k[u][t][r] * exponent);
+          total += k[u][t][r] = counts ? weight : 0;
+        }
+      const float gain = fast_reciprocal(total);
+      if (NORMALIZE)
+        UNROLL for (int t = 0; t < TAP_COUNT; ++t) k[t / WINDOW.x][t % WINDOW.x][r] *= gain;
+    }
+    UNROLL for (int t = 0; t < TAP_COUNT; ++t)
+      own.set(t, 0, Column<Stored, OWN_ROWS>::of_values(k[t / WINDOW.x][t % WINDOW.x]));
+  }
+};

@@ -1,0 +1,250 @@
+"""The staged convolutions against `reference`, and the rules on NaN and digits."""
+
+import numpy as np
+import pytest
+
+import pacx
+from benchmarks.cuda_offline import compile_kernel, plan_call, shaped
+from pacx.kernels.cupy_raw.plan.schedule import Target
+from pacx.kernels.cupy_raw.plan.tuned.staged_conv import VARIANT
+from pacx.kernels.cupy_raw.plan.variant import Sample
+from pacx.spec.geometry import Axis
+from tests.cupy_raw.host.runner import LaunchError
+from tests.cupy_raw.variants import check
+
+exhaustive = pytest.mark.exhaustive
+LAST = {"channels_last": True}
+UP = {"stride": 2, "padding": 2, "output_padding": 1}
+
+
+def layer(x, outputs, guides, window, *, shared=False, channels_last=False, **options):
+    """`x` is its shape. With no guide channels K is given, and with a stride it is transposed."""
+    (batch, inputs, *size), window = x, np.broadcast_to(window, 2).tolist()
+    dilation = np.broadcast_to(options.get("dilation", 1), 2).tolist()
+    options.setdefault(
+        "padding", tuple(d * (k // 2) for d, k in zip(dilation, window, strict=True))
+    )
+    axes = zip(size, window, np.broadcast_to(options["padding"], 2), dilation, strict=True)
+    if "stride" in options:
+        extra = options.get("output_padding", 0)
+        output = [int(Axis.transposed(n, k, 2, p, d, extra).output) for n, k, p, d in axes]
+        function, weight, seen = "conv_transpose", (inputs, outputs), output
+    else:
+        output = [int(Axis.ordinary(n, k, 1, p, d).output) for n, k, p, d in axes]
+        function, weight, seen = "conv", (outputs, inputs), size
+    shapes = {"x": x, "weight": (*weight, *window), "bias": (outputs,)}
+    items = 1 if shared else batch
+    shapes |= (
+        {"guide": (items, guides, *seen)} if guides else {"kernel": (items, 1, *window, *output)}
+    )
+    return Sample(function, shapes, options, channels_last=channels_last)
+
+
+DENSE, TRANSPOSED, GIVEN = VARIANT.samples
+SMALL = layer((1, 17, 11, 37), 8, 2, 3)
+LEARNED = pacx.Gaussian(np.linspace(0.7, 1.6, 5))
+SPATIAL = pacx.Gaussian(np.array(1.3), np.array([1.5, 2.5]))
+LAYERS = {
+    "dense": (DENSE, "bfloat16"),
+    "transposed": (TRANSPOSED, "float16"),
+    "dilated, with K given": (GIVEN, "bfloat16"),
+    "refine": (layer((2, 32, 19, 67), 32, 16, 5), "float16"),
+    "refine, channels last": (layer((1, 32, 19, 37), 32, 16, 5, **LAST), "tf32"),
+    "upsample": (layer((1, 32, 11, 69), 32, 16, 5, **UP), "tf32"),
+    "crf": (layer((1, 21, 131, 67), 21, 3, 5, dilation=16), "tf32"),
+    "crf, channels last": (layer((1, 21, 70, 131), 21, 3, 5, dilation=16, **LAST), "float16"),
+    "wide": (layer((1, 136, 15, 35), 136, 12, 3), "float16"),
+    "wide, channels last": (layer((1, 100, 15, 17), 70, 6, 3, normalize=True, **LAST), "float16"),
+    "learned sigmas": (
+        layer((2, 33, 17, 33), 33, 5, 5, normalize=True, affinity=LEARNED),
+        "float16",
+    ),
+    "a spatial sigma": (layer((2, 8, 17, 33), 9, 2, (3, 7), affinity=SPATIAL, shared=True), "tf32"),
+    "less padding": (layer((1, 5, 37, 45), 12, 9, 7, padding=(0, 2), dilation=(1, 2)), "float16"),
+    "the widest window": (layer((1, 16, 17, 33), 24, 4, 9, normalize=True, **LAST), "float16"),
+    "one channel": (layer((3, 1, 16, 33), 1, 1, 3), "bfloat16"),
+    "transposed and normalised": (layer((1, 9, 13, 37), 5, 3, 5, normalize=True, **UP), "float16"),
+    "transposed with no padding": (
+        layer((1, 12, 13, 37), 9, 5, 3, stride=2, output_padding=1, padding=0, affinity=LEARNED),
+        "float16",
+    ),
+    "transposed, with an even K given": (
+        layer((2, 12, 13, 21), 18, 0, 4, stride=2, padding=1, shared=True, **LAST),
+        "tf32",
+    ),
+    "more padding, with K given": (layer((1, 9, 13, 37), 5, 0, (4, 1), padding=3), "float16"),
+}
+
+
+def check_layer(name, rig, offset=0, **options):
+    checked = check(VARIANT, *LAYERS[name], rig, offset=offset, **options)
+    assert set(checked.variants) == {VARIANT.name}
+    return checked.results
+
+
+def usual(*names):
+    return [pytest.param(name, marks=() if name in names else exhaustive) for name in LAYERS]
+
+
+@pytest.mark.parametrize("name", usual("dense", "transposed"))
+def test_a_layer_is_right_and_any_order_of_warps_gives_its_bits(name):
+    np.testing.assert_equal(
+        check_layer(name, "machine", backwards=True), check_layer(name, "machine")
+    )
+
+
+@pytest.mark.parametrize("name", usual("dense"))
+def test_a_layer_is_right_in_an_offset_view(name):
+    check_layer(name, "machine", offset=1)
+
+
+@exhaustive
+@pytest.mark.parametrize("name", ["upsample", "crf", "the widest window"])
+def test_a_layer_is_right_in_the_tiles_of_a_small_card(name):
+    check_layer(name, "machine", capability=86)
+
+
+@exhaustive
+@pytest.mark.parametrize("wanted", [["x"], ["guide"], ["weight"], ["x", "bias"]], ids=" ".join)
+def test_a_gradient_is_right_without_the_others(wanted):
+    check_layer("dense", "machine", wrt=wanted)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("operand", ["x", "guide"])
+@pytest.mark.parametrize("name", usual("dense", "transposed")[:2])
+def test_what_is_not_finite_reaches_what_it_reaches_in_the_reference(name, operand, value):
+    def edit(arguments):
+        arguments[operand][0, 1, 4, 16] = arguments[operand][0, 0, -1, -1] = value
+
+    spoiled = ~np.isfinite(check_layer(name, "machine", edit=edit)["y"])
+    assert spoiled.mean() < 0.1
+    assert spoiled.any() or (operand, value) == ("guide", np.inf)
+
+
+def test_a_nan_in_the_last_pixel_spares_the_weights_that_never_read_it():
+    def edit(arguments):
+        arguments["x"][0, 0, -1, -1] = np.nan
+
+    spoiled = np.isnan(check_layer("dense", "machine", edit=edit)["grad_weight"])
+    assert spoiled[0, 0].tolist() == [[0, 0, 0], [0, 1, 1], [0, 1, 1]]
+
+
+def test_a_given_k_is_ignored_at_absent_taps():
+    def edit(arguments):
+        arguments["kernel"][0, 0, 0, :, :4] = np.nan
+
+    results = check_layer("dilated, with K given", "machine", edit=edit, wrt=())
+    assert np.isfinite(results["y"]).all()
+
+
+def test_coordinates_and_an_outlier_keep_their_digits():
+    def edit(arguments):
+        arguments["guide"] += 10_000
+        arguments["guide"][0, 0, 4, 6:8] = -3e38
+
+    check(VARIANT, SMALL, "float16", "machine", edit=edit, wrt=())
+
+
+@pytest.mark.parametrize("unit", [1e-25, 1e25])
+def test_the_guides_unit_does_not_matter(unit):
+    def edit(arguments):
+        arguments["guide"] *= unit
+        arguments["affinity"] = pacx.Gaussian(unit)
+
+    check(VARIANT, SMALL, "float16", "machine", edit=edit, wrt=())
+
+
+def test_tf32_is_rounded_and_not_truncated():
+    def edit(arguments):
+        just_below = 1 - 2**-13
+        arguments["x"][...] = arguments["weight"][...] = just_below
+        arguments["guide"][...] = arguments["bias"][...] = 0
+
+    y = check(VARIANT, SMALL, "tf32", "machine", edit=edit, wrt=()).results["y"]
+    assert (y[..., 1:-1, 1:-1] == 17 * 9).all()
+
+
+FAULTS = {
+    "a late wait": ("wait_copies<0>();", "wait_copies<1>();"),
+    "a wrong lane layout": (
+        "words[c + i / 2][i % 2] = pair[i]",
+        "words[c + i % 2][i / 2] = pair[i]",
+    ),
+    "a missing barrier": ("__syncthreads();  // y is whole", ""),
+}
+ALIGNED = layer((1, 16, 15, 31), 8, 4, 3, **LAST)
+
+
+@pytest.mark.parametrize("rig", ["host", pytest.param("machine", marks=exhaustive)])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(fault, rig):
+    with pytest.raises(AssertionError, match=r"y is \S+ off"):
+        check(VARIANT, ALIGNED, "float16", rig, wrt=(), fault=FAULTS[fault])
+
+
+def test_the_host_refuses_a_misaligned_access():
+    fault = ("advanced(data, pixel + channel)", "advanced(data, pixel + channel - (pixel > 0))")
+    with pytest.raises(LaunchError, match="staged_conv: a misaligned access"):
+        check(VARIANT, ALIGNED, "float16", wrt=(), fault=fault)
+
+
+def plans(sample, precision="bfloat16", capability=90):
+    arguments = {"guide": None, **sample.options}
+    arguments |= {name: shaped(*shape) for name, shape in sample.shapes.items()}
+    function = getattr(pacx, sample.function)
+    steps = plan_call(function, arguments, precision, capability, channels_last=sample.channels_last)
+    return [step.plan for step in steps]
+
+
+def launches(*arguments):
+    return [launch for plan in plans(*arguments) for launch in plan.launches]
+
+
+@pytest.mark.parametrize("options", [{}, UP, {"dilation": 16, **LAST}], ids=str)
+def test_a_new_size_compiles_nothing(options):
+    first, *others = (
+        {launch.kernel for launch in launches(layer((batch, 21, *size), 32, 3, 5, **options))}
+        for batch, *size in [(8, 256, 256), (1, 255, 257), (3, 99, 500)]
+    )
+    assert all(kernels == first for kernels in others)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "tf32"])
+@pytest.mark.parametrize("window", [3, 5, 7, 9])
+@pytest.mark.parametrize("capability", [80, 86, 90])
+def test_every_card_has_room_for_the_usual_layers(capability, window, precision):
+    forms = [{}, {"dilation": 2}, {**UP, "padding": window // 2}]
+    for sample in [layer((1, 64, 99, 99), 64, 8, window, **form) for form in forms]:
+        # In 99 KB, there is no room for 81 taps of K beside their gradient.
+        backward = "general" if (capability, window) == (86, 9) else VARIANT.name
+        steps = plans(sample, precision, capability)
+        assert [plan.variant for plan in steps] == [VARIANT.name, backward]
+        for plan in steps:
+            most = max(launch.shared_bytes for launch in plan.launches)
+            assert most <= Target(capability).shared_bytes
+
+
+@pytest.mark.parametrize(
+    ("change", "precision", "capability"),
+    [
+        ({}, "float32", 90),
+        ({}, "float64", 90),
+        ({}, "float16", 75),
+        ({"shapes": {"mask": (1, 1, 11, 37)}}, "float16", 90),
+        ({"shapes": {"x": (9, 17, 4, 4), "guide": (9, 2, 4, 4)}}, "float16", 90),
+        ({"shapes": {"x": (1, 34, 11, 37)}, "options": {"groups": 2}}, "float16", 90),
+        ({"options": {"stride": 2}}, "float16", 90),
+        ({"options": {"affinity": pacx.InversePower(0.1, -1.0)}}, "float16", 90),
+    ],
+)
+def test_the_rest_stays_on_the_general_path(change, precision, capability):
+    sample = SMALL._replace(**{part: getattr(SMALL, part) | change[part] for part in change})
+    assert [plan.variant for plan in plans(sample, precision, capability)] == ["general"] * 2
+
+
+@exhaustive
+@pytest.mark.parametrize("capability", [80, 86, 120])
+def test_other_cards_compile_it(capability):
+    for launch in launches(DENSE, "bfloat16" if capability > 80 else "tf32", capability):
+        assert "warning" not in compile_kernel(launch.kernel, capability).log

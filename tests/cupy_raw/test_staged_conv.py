@@ -193,7 +193,9 @@ def plans(sample, precision="bfloat16", capability=90):
     arguments = {"guide": None, **sample.options}
     arguments |= {name: shaped(*shape) for name, shape in sample.shapes.items()}
     function = getattr(pacx, sample.function)
-    steps = plan_call(function, arguments, precision, capability, channels_last=sample.channels_last)
+    steps = plan_call(
+        function, arguments, precision, capability, channels_last=sample.channels_last
+    )
     return [step.plan for step in steps]
 
 

@@ -9,7 +9,7 @@ from pacx.kernels.cupy_raw.plan import affinity
 from pacx.kernels.cupy_raw.plan.arguments import NULL, Layout, pointer
 from pacx.kernels.cupy_raw.plan.builder import MAX_32_BIT_SIZE, Builder
 from pacx.kernels.cupy_raw.plan.conv import Dense, operand_type
-from pacx.kernels.cupy_raw.plan.general import Gradient
+from pacx.kernels.cupy_raw.plan.gradients import Gradient
 from pacx.kernels.cupy_raw.plan.schedule import (
     ITEM_BYTES,
     THREADS,
@@ -243,7 +243,7 @@ class StagedConv:
         grid = (tiling.groups * up, splits)
         self._launch("staged_conv_grad_weight", tiling, grid, arguments, {"WANTS_BIAS": bool(bias)})
 
-        table = (copies.address(), *copies.shape[:3], self.outputs, copies.shape[3])
+        table: Argument = (copies.address(), *copies.shape[:3], self.outputs, copies.shape[3])
         result = (pointer(arrays["grad_weight"]), self.input_stride, self.output_stride)
         shared_bytes = THREADS * ITEM_BYTES["float32"]
         builder.launch(
@@ -296,7 +296,8 @@ class StagedConv:
     def _convert(self, name: str, size: Shape, source: Argument, result: Argument) -> None:
         """Between the layouts of K, with a thread for each pixel of `size`."""
         constants = next(Lattice.choices(self.geometry, ROW_ALIGNMENT)).constants()
-        arguments = (self.batch, *self.geometry.input, source, result)
+        rows, columns = self.geometry.input
+        arguments = (self.batch, rows, columns, source, result)
         blocks = ceil_div(self.batch * prod(size), THREADS)
         self.builder.launch(name, blocks, arguments, constants, Stored=self.builder.stored)
 

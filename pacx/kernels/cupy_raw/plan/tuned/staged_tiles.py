@@ -163,9 +163,8 @@ def _grad_weight(layer: Layer) -> Iterator[Tiling]:
     depth = 2 * CHUNK_BYTES // layer.y.item
     shares = [s for s in product(range(1, 5), repeat=3) if prod(s) <= 4]
     lattices = [lattice for lattice in layer.lattices if lattice.rows <= 8]
-    for lattice, share, input_octets, output_octets in product(
-        lattices, shares, *[range(1, 6)] * 2
-    ):
+    octets = product(range(1, 6), repeat=2)
+    for lattice, share, (input_octets, output_octets) in product(lattices, shares, octets):
         input_warps, output_warps, column_warps = share
         warps, pairs = lattice.window[1] * prod(share), ceil_div(lattice.tap_rows * input_octets, 2)
         registers = 4 * pairs * output_octets + 2 * lattice.tap_rows * input_octets

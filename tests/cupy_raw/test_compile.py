@@ -1,4 +1,4 @@
-"""The kernels through NVRTC, down to each architecture's machine code.
+"""The general kernels through NVRTC, down to each architecture's machine code.
 
 PACX_TEST_ALL_KERNELS=1 compiles every precision on every architecture, which takes minutes.
 """
@@ -19,6 +19,7 @@ from tests.cupy_raw.cases import KERNELS, declared
 ALL = os.environ.get("PACX_TEST_ALL_KERNELS", "0") != "0"
 EVERY_PRECISION = ("float16", "bfloat16", "float64", "tf32", "float32")
 PRODUCTS = {"conv", "conv_grad_input", "conv_grad_weight"}
+SAMPLED = ("refine", "bilateral", "attend")  # between them they take nearly every general kernel
 # What every one of the architectures gives a block without being asked for more.
 SHARED_BYTES = 48 * 1024
 
@@ -116,8 +117,11 @@ def test_products_run_on_tensor_cores_where_they_exist(
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES if ALL else [90])
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_a_workloads_kernels_keep_everything_in_registers(name, architecture):
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=() if n in SAMPLED else pytest.mark.exhaustive) for n in WORKLOADS],
+)
+def test_a_workloads_general_kernels_keep_everything_in_registers(name, architecture):
     for precision in PRECISIONS if ALL else ("bfloat16", "tf32"):
         for planned in plan_workload(WORKLOADS[name], precision, architecture, tuned=False):
             for launch in planned.plan.launches:

@@ -101,6 +101,9 @@ def test_alignment_and_the_variable_choose_within_one_plan_and_the_log_tells(mon
             monkeypatch.setenv("PACX_CUDA_TUNED", tuned)
             x = cells[start : start + 4].reshape(1, 1, 4)
             assert pacx.pool(x, x, 3, backend=name).tolist() == [[[3, 3]]]
+        monkeypatch.setenv("PACX_CUDA_TUNED", "off")
+        with pytest.raises(ValueError, match="PACX_CUDA_TUNED is 'off', expected 0 or 1"):
+            pacx.pool(x, x, 3, backend=name)
     takes = ("aligned", "general", "general", "aligned")
     assert caplog.messages == [f"forward takes {v}: pacx_pool_float32_1x1x3" for v in takes]
 

@@ -57,13 +57,10 @@ class Builder:
 
     @property
     def is_plain(self) -> bool:
-        """Whether the call has no `size`, `center`, `logits`, `border` or dot product."""
+        """Whether the call has no `size`, `center`, `logits` or `border`."""
         problem, geometry = self.problem, self.problem.geometry
-        return (
-            not (geometry.cells or problem.has_center or problem.has_logits)
-            and geometry.border == "absent"
-            and problem.options.affinity != "dot_product"
-        )
+        has_more = geometry.cells or problem.has_center or problem.has_logits
+        return not has_more and geometry.border == "absent"
 
     def substitute(self, problem: Problem, scratch: Mapping[str, Layout]) -> None:
         """From here on it plans this problem, with scratch arrays for some of the call's."""

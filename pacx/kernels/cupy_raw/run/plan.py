@@ -33,7 +33,7 @@ class Plan:
     ) -> None:
         self._problem, self._layouts, self._target, self._load = problem, layouts, target, load
         self._names = [layout.name for layout in layouts]
-        self._loaded: dict[tuple[tuple[str, ...], bool], tuple[Runner, str]] = {}
+        self._loaded: dict[tuple[tuple[str, ...], str], tuple[Runner, str]] = {}
 
     def run(self, addresses: Sequence[int], context: Context) -> None:
         misaligned: tuple[str, ...] = ()
@@ -41,15 +41,20 @@ class Plan:
             pairs = zip(self._names, addresses, strict=True)
             misaligned = tuple([name for name, address in pairs if address % VECTOR_BYTES])
         # Read on each call, since plans outlive a change to it.
-        key = misaligned, os.environ.get(TUNED_VARIABLE) != "0"
+        key = misaligned, os.environ.get(TUNED_VARIABLE) or "1"
         if key not in self._loaded:
-            schedule = choice.schedule(self._problem, self._layouts, self._target, *key)
-            self._loaded[key] = self._load(schedule, self._names), self._describe(schedule)
+            self._loaded[key] = self._prepare(*key)
         runner, description = self._loaded[key]
         _LOGGER.debug(description)
         runner(addresses, context)
 
-    def _describe(self, schedule: Schedule) -> str:
+    def _prepare(self, misaligned: tuple[str, ...], tuned: str) -> tuple[Runner, str]:
+        if tuned not in ("0", "1"):
+            raise ValueError(f"{TUNED_VARIABLE} is {tuned!r}, expected 0 or 1")
+        schedule = choice.schedule(
+            self._problem, self._layouts, self._target, misaligned, tuned == "1"
+        )
         direction = "forward" if "y" in self._names else "backward"
         symbols = dict.fromkeys(source.symbol(launch.kernel) for launch in schedule.launches)
-        return f"{direction} takes {schedule.variant}: {' '.join(symbols)}"
+        description = f"{direction} takes {schedule.variant}: {' '.join(symbols)}"
+        return self._load(schedule, self._names), description

@@ -11,9 +11,11 @@ constexpr int CHANNELS = 8;  // of one head, or GROUP if it has more
 constexpr int LANES = 1;     // more where the channels are last, so that loads are adjacent
 #endif
 
-KERNEL pool_cells_grad_input(Cells cells, Reach reach, Field heads, Field channels,
-                             Image<const Real> mask, Image<const Stored> grad_y, CellKernel kernel,
-                             const Real* weight, Image<Result> grad_x, Field add) {
+// Left to itself, the compiler spills to fit an eighth block.
+RESIDENT_KERNEL(4)
+pool_cells_grad_input(Cells cells, Reach reach, Field heads, Field channels,
+                      Image<const Real> mask, Image<const Stored> grad_y, CellKernel kernel,
+                      const Real* weight, Image<Result> grad_x, Field add) {
   const Input input(cells, reach, groups_of(heads, channels, LANES), LANES);
   const Group group(input.part, channels, LANES, input.lane);
   const Index n = input.item;

@@ -21,37 +21,48 @@ using Tile = GaussianTile<THREAD_CELLS>;
 constexpr int PIXELS = Tile::OWN_ROWS * UP;
 constexpr int CELL = Tile::Patch::CELL;
 
-DEVICE Pixel own_pixel(int i) { return {i / UP, i % UP}; }
 DEVICE bool is_neighbour(Pixel own) { return is_whole(own, {WINDOW.y / 2, WINDOW.x / 2}); }
 
-// Where a slope lies along one axis, with a mask that is zero if its tap is absent. Taps share
-// these, so a load then needs no test of its own.
-struct Lookup {
-  int place;
-  Word mask;
+// In arithmetic, since there are too few predicates to keep them all.
+DEVICE Word all_bits_if_below(int index, Field count) {
+  return (~index & (index - int(count))) >> 31;
+}
 
-  DEVICE Lookup(const GaussianGuide& guide, int axis, int center, int source) {
-    const int q = center - int(guide.first_output[axis]);
-    const int i = (source - int(guide.first_input[axis])) >> UP / 2;
-    mask = all_bits_if_below(q, guide.outputs[axis]) & all_bits_if_below(i, guide.inputs[axis]);
-    place = BY_INPUT ? i & all_bits_if_below(i, guide.inputs[axis])
-                     : q >> UP / 2 & all_bits_if_below(q, guide.outputs[axis]);
-  }
+// Along one axis, where the slope between a pixel and each of its neighbours lies, and a mask that
+// is zero if that tap is absent. So a load needs no test of its own.
+template <int AXIS, int COUNT> struct Lookups {
+  int places[COUNT];
+  Word masks[COUNT];
 
-  // In arithmetic, since there are too few predicates to keep them all.
-  static DEVICE Word all_bits_if_below(int index, Field count) {
-    return (~index & (index - int(count))) >> 31;
+  DEVICE Lookups(const GaussianGuide& guide, int p, bool is_center) {
+    UNROLL for (int t = 0; t < COUNT; ++t) {
+      const int other = p + (t - COUNT / 2) * DILATION[1 + AXIS];
+      const int q = guide.output(AXIS, is_center ? p : other);
+      const int i = guide.input(AXIS, is_center ? other : p);
+      const Word has_q = all_bits_if_below(q, guide.outputs[AXIS]);
+      const Word has_i = all_bits_if_below(i, guide.inputs[AXIS]);
+      places[t] = BY_INPUT ? i & has_i : q >> UP / 2 & has_q;
+      masks[t] = has_q & has_i;
+    }
   }
 };
 
-// E of tap t of the output at `center`, for which it must be whole.
-DEVICE float slope_at(const TapPlanes<const Stored>& slopes, const GaussianGuide& guide, Index n,
-                      int t, Pixel center) {
-  const Pixel source = neighbour(center, tap_of(t));
-  const Lookup y(guide, 0, center.y, source.y), x(guide, 1, center.x, source.x);
-  Loaded<Stored> slope;
-  slope.load(&slopes(n, t, {y.place, x.place}));
-  return __uint_as_float(__float_as_uint(widen(slope.get())) & y.mask & x.mask);
+// Calls f(t, E) for each whole tap between pixel p and its neighbour t, with p as the tap's center
+// or else as its input.
+template <class F>
+DEVICE void for_each_slope(const TapPlanes<const Stored>& slopes, const GaussianGuide& guide,
+                           Index n, Pixel own, Pixel p, bool is_center, F f) {
+  const Lookups<0, WINDOW.y> rows(guide, p.y, is_center);
+  const Lookups<1, WINDOW.x> columns(guide, p.x, is_center);
+  const Pixel first = is_center ? first_whole_tap(own) : Pixel{0, 0};
+  const int step = is_center ? UP : 1;
+  UNROLL for (int y = first.y; y < WINDOW.y; y += step)
+    UNROLL for (int x = first.x; x < WINDOW.x; x += step) {
+      const int t = y * WINDOW.x + x, plane = is_center ? t : TAP_COUNT - 1 - t;
+      Loaded<Stored> slope;
+      slope.load(&slopes(n, plane, {rows.places[y], columns.places[x]}));
+      f(t, __uint_as_float(__float_as_uint(widen(slope.get())) & rows.masks[y] & columns.masks[x]));
+    }
 }
 
 struct Sums {
@@ -82,18 +93,19 @@ RESIDENT_KERNEL(2) adapt_tiled_grad(Tiles tiles, GaussianGuide guide,
   const Index n = place.item;
   const Tile tile{guide, n, {place.corner.y * UP, place.corner.x * UP}};
 
-  float s[PIXELS][TAP_COUNT], spread[2] = {};
-  UNROLL for (int i = 0; i < PIXELS; ++i)
-    UNROLL for (int t = 0; t < TAP_COUNT; ++t) {
-      const Pixel own = own_pixel(i), p = tile.pixel(own), tap = tap_of(t), u = tap_offset(tap);
-      s[i][t] = 0;
-      if (is_whole(own, tap)) {
-        s[i][t] = slope_at(slopes, guide, n, t, p);
-        if (SPATIAL) spread[0] += s[i][t] * (u.y * u.y), spread[1] += s[i][t] * (u.x * u.x);
+  float s[PIXELS][TAP_COUNT] = {}, spread[2] = {};
+  UNROLL for (int i = 0; i < PIXELS; ++i) {
+    const Pixel own = {i / UP, i % UP}, p = tile.pixel(own);
+    for_each_slope(slopes, guide, n, own, p, true, [&](int t, float slope) {
+      s[i][t] = slope;
+      if constexpr (SPATIAL) {
+        const Pixel u = tap_offset(tap_of(t));
+        spread[0] += slope * (float(u.y) * u.y), spread[1] += slope * (float(u.x) * u.x);
       }
-      if (is_neighbour(own))
-        s[i][t] += slope_at(slopes, guide, n, TAP_COUNT - 1 - t, neighbour(p, tap));
-    }
+    });
+    if (!is_neighbour(own)) continue;
+    for_each_slope(slopes, guide, n, own, p, false, [&](int t, float slope) { s[i][t] += slope; });
+  }
   if (SPATIAL) UNROLL for (int axis = 0; axis < 2; ++axis) {
     const float scale = fast_reciprocal(guide.spatial_sigma[1 + axis]);
     grad_spatial_sigma.put(block_index(), axis, spread[axis] * scale * scale * scale);

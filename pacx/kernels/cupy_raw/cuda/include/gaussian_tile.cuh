@@ -30,12 +30,10 @@ struct GaussianGuide {
     return fast_reciprocal(sigma[min(channel, int(channels) - 1)]);
   }
   // For a pixel of the guide. One between two inputs has none, and must not be asked.
-  DEVICE Pixel output(Pixel p) const {
-    return {p.y - int(first_output[0]), p.x - int(first_output[1])};
-  }
-  DEVICE Pixel input(Pixel p) const {
-    return {(p.y - int(first_input[0])) >> UP / 2, (p.x - int(first_input[1])) >> UP / 2};
-  }
+  DEVICE int output(int axis, int p) const { return p - int(first_output[axis]); }
+  DEVICE int input(int axis, int p) const { return (p - int(first_input[axis])) >> UP / 2; }
+  DEVICE Pixel output(Pixel p) const { return {output(0, p.y), output(1, p.x)}; }
+  DEVICE Pixel input(Pixel p) const { return {input(0, p.y), input(1, p.x)}; }
   DEVICE bool is_output(Pixel p) const {
     return below(output(p).y, outputs[0]) & below(output(p).x, outputs[1]);
   }
@@ -65,11 +63,11 @@ DEVICE Pixel neighbour(Pixel p, Pixel tap) {
   return {p.y + tap_offset(tap).y, p.x + tap_offset(tap).x};
 }
 
-// The pixel of a cell for which the tap is whole.
-DEVICE Pixel phase_of(Pixel tap) { return {(tap.y + PHASE.y) % UP, (tap.x + PHASE.x) % UP}; }
+// For a pixel counted from a cell's corner. Its other whole taps follow at steps of UP.
+DEVICE Pixel first_whole_tap(Pixel own) { return {(own.y + PHASE.y) % UP, (own.x + PHASE.x) % UP}; }
 
 DEVICE bool is_whole(Pixel own, Pixel tap) {
-  return own.y % UP == phase_of(tap).y && own.x == phase_of(tap).x;
+  return tap.y % UP == first_whole_tap(own).y && tap.x % UP == first_whole_tap(own).x;
 }
 
 // Taps more than a tile's width apart each have their own 32 columns of the patch.
@@ -145,42 +143,54 @@ template <int CELLS> struct GaussianTile {
         if (is_whole(own, tap)) sum = add_square(sum, SCALED ? e * scale[c] : e);
       });
     });
-    UNROLL for (int i = 0; i < OWN_ROWS * UP; ++i) weigh({i / UP, i % UP}, k[i / UP / UP]);
+    weigh<0>(k);
   }
 
  private:
-  // From the sums of squares to K, at the whole taps of one pixel.
-  DEVICE void weigh(Pixel own, float (&k)[TAP_COUNT]) const {
+  // From the sums of squares to K, at the whole taps of the thread's pixels from I on.
+  template <int I> DEVICE void weigh(float (&cells)[CELLS][TAP_COUNT]) const {
+    const Pixel own = {I / UP, I % UP};
+    float* const k = cells[own.y / UP];
     constexpr float RATE = -0.7213475204444817f;  // exp(-D / 2) = 2^(RATE * D)
     // An ordinary operator's middle tap is present and weighs 1, so its softmax needs no shift.
     constexpr bool SHIFTED = NORMALIZE && UP > 1;
-    const Pixel p = pixel(own);
-    const auto for_each_tap = [&](auto f) {
-      UNROLL for (int t = 0; t < TAP_COUNT; ++t) {
-        const Pixel tap = tap_of(t);
-        if (is_whole(own, tap))
-          f(k[t], tap_offset(tap), guide.is_output(p) & guide.is_input(neighbour(p, tap)));
+    // A tap's presence and its spatial term each have a part for either axis.
+    bool has_row[WINDOW.y], has_column[WINDOW.x];
+    float row_term[WINDOW.y], column_term[WINDOW.x];
+    const auto along = [&](int axis, int center, bool* has, float* term) {
+      const float scale = SPATIAL ? fast_reciprocal(guide.spatial_sigma[1 + axis]) : 0;
+      UNROLL for (int t = 0; t < WINDOW[1 + axis]; ++t) {
+        const int offset = (t - WINDOW[1 + axis] / 2) * DILATION[1 + axis];
+        has[t] = below(guide.output(axis, center), guide.outputs[axis]) &
+                 below(guide.input(axis, center + offset), guide.inputs[axis]);
+        term[t] = RATE * (offset * scale) * (offset * scale);
       }
     };
-    const float scale = SCALED ? 1 : guide.inverse_sigma(0);
-    const float scale_y = SPATIAL ? fast_reciprocal(guide.spatial_sigma[1]) : 0;
-    const float scale_x = SPATIAL ? fast_reciprocal(guide.spatial_sigma[2]) : 0;
+    along(0, pixel(own).y, has_row, row_term);
+    along(1, pixel(own).x, has_column, column_term);
+    const auto for_each_tap = [&](auto f) {
+      UNROLL for (int y = first_whole_tap(own).y; y < WINDOW.y; y += UP)
+        UNROLL for (int x = first_whole_tap(own).x; x < WINDOW.x; x += UP)
+          f(k[y * WINDOW.x + x], Pixel{y, x}, has_row[y] & has_column[x]);
+    };
 
+    const float scale = SCALED ? 1 : guide.inverse_sigma(0), rate = RATE * scale * scale;
+    const auto exponent = [&](float sum, Pixel tap) {
+      const float value = fmaf(sum, rate, SPATIAL ? row_term[tap.y] + column_term[tap.x] : 0);
+      return SHIFTED && value < -largest_finite(0.f) ? -largest_finite(0.f) : value;
+    };
     float peak = -largest_finite(0.f), total = 0;
-    for_each_tap([&](float& value, Pixel offset, bool present) {
-      value *= RATE * scale * scale;
-      if (SPATIAL)
-        value += RATE * add_square(add_square(0.f, offset.y * scale_y), offset.x * scale_x);
-      if (!SHIFTED) return;
-      if (value < -largest_finite(0.f)) value = -largest_finite(0.f);
-      if (present) peak = fmaxf(peak, value);
+    if constexpr (SHIFTED) for_each_tap([&](float& value, Pixel tap, bool present) {
+      value = exponent(value, tap);
+      peak = fmaxf(peak, present ? value : peak);
     });
-    for_each_tap([&](float& value, Pixel, bool present) {
-      value = present ? fast_exp2(SHIFTED ? value - peak : value) : 0;
-      total += value;
+    for_each_tap([&](float& value, Pixel tap, bool present) {
+      const float weight = fast_exp2(SHIFTED ? value - peak : exponent(value, tap));
+      total += value = present ? weight : 0;
     });
-    if (!NORMALIZE) return;
     const float gain = fast_reciprocal(total);
-    for_each_tap([&](float& value, Pixel, bool present) { value = present ? value * gain : 0; });
+    if constexpr (NORMALIZE)
+      for_each_tap([&](float& value, Pixel, bool present) { value = present ? value * gain : 0; });
+    if constexpr (I + 1 < OWN_ROWS * UP) weigh<I + 1>(cells);
   }
 };

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pacx
+from pacx.kernels.cupy_raw.plan import builder
 from pacx.kernels.cupy_raw.plan.tuned.pool_large_cells import VARIANT
 from pacx.kernels.cupy_raw.plan.variant import Sample
 from tests.cupy_raw.variants import check
@@ -87,3 +88,10 @@ def test_no_bit_depends_on_how_many_heads_a_launch_takes():
 def test_a_gradient_has_the_same_bits_alone(name):
     every, alone = (check(VARIANT, SMALL, "bfloat16", wrt=w) for w in (None, [name]))
     np.testing.assert_equal(alone.results[f"grad_{name}"], every.results[f"grad_{name}"])
+
+
+@exhaustive
+def test_indices_of_64_bits(monkeypatch):
+    monkeypatch.setattr(builder, "MAX_32_BIT_SIZE", 0)
+    forward, _ = check(VARIANT, SMALL, "bfloat16", "machine").schedules
+    assert ("Index", "int64") in forward.launches[0].kernel.types

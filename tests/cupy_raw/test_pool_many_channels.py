@@ -1,9 +1,13 @@
 """Tuned pooling of many channels, beyond what holds for every variant."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
 import pacx
+from benchmarks.cuda_offline import plan_call, shaped
+from pacx.kernels.cupy_raw.plan import builder
 from pacx.kernels.cupy_raw.plan.tuned.pool_many_channels import VARIANT
 from pacx.kernels.cupy_raw.plan.variant import Sample
 from tests.cupy_raw.variants import check
@@ -53,7 +57,7 @@ def test_the_bands_zeros_spread_nothing(last, value, name):
         arguments[name][0, 1, 4, 31] = arguments[name][0, -1, 0, 0] = value
 
     sample = VARIANT.samples[0]._replace(channels_last=last)
-    checked = check(VARIANT, sample, "bfloat16", "machine", edit=edit)
+    checked = check(VARIANT, sample, "bfloat16", edit=edit)
     assert 0 < np.mean(~np.isfinite(checked.results["y"])) < 0.05
 
 
@@ -83,3 +87,37 @@ def test_a_late_wait_is_caught():
 def test_a_gradient_has_the_same_bits_alone(name):
     every, alone = (check(VARIANT, VARIANT.samples[0], "bfloat16", wrt=w) for w in (None, [name]))
     np.testing.assert_equal(alone.results[f"grad_{name}"], every.results[f"grad_{name}"])
+
+
+def planned(sample, precision, capability):
+    arguments = {"guide": None, **sample.options}
+    arguments |= {name: shaped(*shape) for name, shape in sample.shapes.items()}
+    steps = plan_call(
+        pacx.pool, arguments, precision, capability, channels_last=sample.channels_last
+    )
+    return [step.plan for step in steps]
+
+
+@pytest.mark.parametrize("capability", [80, 86, 90])
+def test_every_window_fits_every_card(capability):
+    for window, precision, channels, last in product(
+        (3, 5, 7, 9), ("float16", "float32"), (64, 65), (False, True)
+    ):
+        plans = planned(guided((1, channels, 40, 40), 33, window, last), precision, capability)
+        assert [plan.variant for plan in plans] == [VARIANT.name] * 2
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_all_sizes_of_picture_share_two_variants(last):
+    variants = set()
+    for batch, size in product((1, 3), [(5, 8), (33, 36), (100, 127), (448, 448), (1080, 1922)]):
+        plans = planned(guided((batch, 128, *size), 8, 7, last), "bfloat16", 90)
+        variants.add(tuple(launch.kernel for plan in plans for launch in plan.launches))
+    assert len(variants) == (1 if last else 2)
+
+
+@exhaustive
+def test_indices_of_64_bits(monkeypatch):
+    monkeypatch.setattr(builder, "MAX_32_BIT_SIZE", 0)
+    forward, _ = check(VARIANT, VARIANT.samples[0], "bfloat16", "machine").schedules
+    assert ("Index", "int64") in forward.launches[0].kernel.types

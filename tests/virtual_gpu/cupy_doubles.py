@@ -45,9 +45,13 @@ def install():
         def __getattr__(self, name):
             return lambda *args, **kwargs: cupy.asarray(getattr(self.host, name)(*args, **kwargs))
 
-    cupy.random.default_rng = Generator
     importlib.import_module("cupy.cuda.thrust").sort = sort
-    vars(importlib.import_module("cupy_backends.cuda.libs.curand")).update(
+    try:
+        from cupy_backends.cuda.libs import curand
+    except ImportError:  # then cupy.random fails, as it would on a card
+        return
+    cupy.random.default_rng = Generator
+    vars(curand).update(
         createGenerator=create,
         destroyGenerator=lambda generator: None,
         setPseudoRandomGeneratorSeed=seed,

@@ -86,10 +86,11 @@ def test_a_variant_compiles_for_other_cards_with_no_atomic(variant, architecture
 
 
 def test_the_check_can_fail():
+    fault = ("sum[row] * gain[row]", "sum[row] * 1.001f")
     with pytest.raises(AssertionError, match=r"y is \S+ off"):
-        check(None, SMALL, "float32", wrt=(), fault=("sum[row] * gain[row]", "sum[row] * 1.001f"))
+        check(None, SMALL, "float32", wrt=(), tuned=False, fault=fault)
     with pytest.raises(AssertionError, match="it took"):
-        check(Variant("other", None, None, ()), SMALL, "float32", wrt=())
+        check(Variant("other", None, None, ()), SMALL, "float32", wrt=(), tuned=False)
 
 
 def test_alignment_and_the_variable_choose_within_one_plan_and_the_log_tells(monkeypatch, caplog):

@@ -146,6 +146,8 @@ class _GuideStage:
             mask=band.picture(self.guide.mask),
             logits=self.guide.logits.cropped(band.outputs),
         )
-        common = (band.argument(), *reach, problem.heads, guide.argument(), problem.has_center)
+        arguments = (problem.heads, guide.argument(), problem.has_center, *arguments)
         constants = {**band.constants(), **guide.constants, "MASKED": problem.masked}
-        self.builder.launch(name, blocks * problem.heads, (*common, *arguments), constants)
+        self.builder.launch(
+            name, blocks * problem.heads, (band.argument(), *reach, *arguments), constants
+        )

@@ -201,7 +201,7 @@ class Dense:
         }
         shared_bytes = rows.size * line_bytes + WARPS * warp_bytes
         types |= {"Stored": builder.stored, "Operand": self.operand}
-        builder.launch(name, blocks, arguments, constants, shared_bytes, **types)
+        builder.launch(name, blocks, arguments, constants, shared_bytes, THREADS, **types)
 
 
 def _depth(rows: Split, item_bytes: int) -> int:

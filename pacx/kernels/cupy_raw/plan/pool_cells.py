@@ -38,8 +38,9 @@ class CellPooling:
             table = builder.scratch("partials", (blocks * WARPS, grad_weight.size))
         elif not grad_kernel.array:
             return
-        arguments = (
-            *(band.argument(), self.heads, self.channels),
+        arguments: tuple[Argument | int, ...] = (
+            band.argument(),
+            *(self.heads, self.channels),
             *self.pictures(band, "x", "mask", "grad_y"),
             *(kernel.stack(), self.weight, grad_kernel.stack(), partials(table)),
         )
@@ -60,11 +61,13 @@ class CellPooling:
         if self.builder.arrays["grad_y"].is_channels_last:
             lanes = min(1 << (self.channels // (2 * GROUP)).bit_length(), MAX_LANES)
         reach, blocks = band.reach(lanes)
-        arguments = (
-            *(band.argument(), reach, self.heads, self.channels),
+        arguments: tuple[Argument | int, ...] = (
+            *(band.argument(), reach),
+            *(self.heads, self.channels),
             *self.pictures(band, "mask", "grad_y"),
             (*kernel.stack(), *(softmaxes or ABSENT.stack())),
-            *(self.weight, band.picture(grad_x).image(), not band.is_whole),
+            *(self.weight, band.picture(grad_x).image()),
+            not band.is_whole,
         )
         constants = {"CHANNELS": min(self.channels, GROUP), "FROM_LOGITS": bool(softmaxes)}
         self.builder.launch(

@@ -83,7 +83,7 @@ class TunedGuide:
             self._subtract_mean(slopes, by_input, kernel)
         tiles = self._tiles(tuple([ceil_div(size, self.up) for size in self.guide.shape[2:]]))
         tables = {
-            name: builder.scratch(f"{name} partials", (tiles.count * WARPS, columns))
+            name: builder.scratch(f"{name} partials", (tiles.blocks * WARPS, columns))
             for name, columns in (("sigma", problem.guide_channels), ("spatial_sigma", 2))
             if name in builder.wanted
         }

@@ -90,9 +90,9 @@ class Tiles(NamedTuple):
         return cls(batch, 1, down, ceil_div(width, TILE_COLUMNS), min(row_step, height))
 
     @property
-    def count(self) -> int:
+    def blocks(self) -> int:
         return self.batch * self.shares * self.down * self.across * self.residues
 
     @property
     def grid(self) -> tuple[int, int]:
-        return (self.count, 1)
+        return (self.blocks, 1)

@@ -67,7 +67,7 @@ class Sweep:
         kernel = weights if isinstance(weights, Layout) else None
         fit = self._pool_fit(guide)
         tiles = Tiles.over(self.builder.problem.batch, self.own.shape[2:], fit.rows)
-        shares = min(ENOUGH_BLOCKS // (tiles.count * self.heads), self.channels // SHORTEST_SHARE)
+        shares = min(ENOUGH_BLOCKS // (tiles.blocks * self.heads), self.channels // SHORTEST_SHARE)
         length = pictures.rounded_up(ceil_div(self.channels, max(shares, 1)), self.step)
         shares = ceil_div(self.channels, length)
         tiles = tiles._replace(shares=self.heads * shares)

@@ -7,7 +7,7 @@ import nibabel
 import numpy as np
 import pytest
 import tifffile
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageCms
 
 from pacx.image import bilateral_filter, upsample
@@ -226,6 +226,22 @@ def test_a_tiff_looks_like_its_input(typed, kind, target):
     assert_allclose(shown(target), shown("a.tif"), atol=1)
     with Image.open(target) as image:
         assert image.mode in ((kind, "RGB") if kind.isupper() else ("L",))
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "tag"),
+    [
+        ((6, 7), {"bitspersample": 12}, 258),
+        ((6, 7, 4), {"photometric": "rgb", "extrasamples": ["unspecified"]}, 262),
+        ((6, 7, 3), {"photometric": "minisblack", "planarconfig": "contig"}, 262),
+    ],
+    ids=["12 bits", "colour and infrared", "three bands"],
+)
+def test_a_tiff_keeps_the_tag_that_says_how_to_show_it(typed, shape, options, tag):
+    tifffile.imwrite("a.tif", (1 + noise(*shape) * 4000).astype(np.uint16), **options)
+    assert typed(f"filter a.tif {UNCHANGED} -o b.tif") == ""
+    assert tags_of("b.tif")[tag] == tags_of("a.tif")[tag]
+    assert_array_equal(tifffile.imread("b.tif"), tifffile.imread("a.tif"))
 
 
 def test_lab_is_averaged_across_grey(typed):

@@ -28,6 +28,7 @@ class Metadata(NamedTuple):
 
     palette: NDArray[np.uint8] | None = None  # (entries, 3 or 4); the values are then its indices
     photometric: str | None = None  # of `colours.py`, where the values are not plain grey or RGB
+    is_rgb: bool | None = None  # whether the first three channels are; None: if there are three
     maximum: int | None = None  # the value of white, where that is not the type's largest
     profile: bytes | None = None  # ICC
     gamma: tuple[tuple[bytes, bytes], ...] = ()  # PNG's own chunks on colour

@@ -95,5 +95,5 @@ class Stack(NamedTuple):
 
 def plain_axes(picture: Picture, samples: int) -> str:
     """Letters for the axes of a picture that came with none."""
-    frames = "AMRT"[4 - picture.frame_axes :] if picture.frame_axes else ""
+    frames = "TRMAPHELV".ljust(picture.frame_axes, "Q")[: picture.frame_axes][::-1]
     return frames + "ZYX"[-len(picture.space) :] + "S" * (samples > 1)

@@ -28,7 +28,7 @@ NAME = "TIFF"
 SUFFIXES: tuple[str, ...] = (".tif", ".tiff", ".ome.tif", ".ome.tiff")
 SIGNATURE = re.compile(rb"II[*+]\0|MM\0[*+]")
 
-_PROFILE_TAG, _EXIF_TAG, _MAXIMUM_TAG = 34675, 34665, 281
+_PROFILE_TAG, _EXIF_TAG = 34675, 34665
 _METRES_PER_UNIT = {2: METRES_PER_INCH, 3: 1e-2, 4: 1e-3, 5: 1e-6}
 _OME_DTYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "float32", "float64")
 _LARGEST_PLAIN_FILE = 2**32 - 2**25
@@ -103,6 +103,8 @@ def _interpreted(samples: NDArray[Any], page: Any, stack: Stack) -> Picture:
             samples = _with_signs_flipped(samples) if photometric == "cielab" else samples
         elif photometric == "ycbcr" and not page.jpegtables and page.compression not in (6, 7):
             samples = _from_ycbcr(samples)
+    if photometric in ("rgb", "minisblack") and page.samplesperpixel > 1:
+        metadata["is_rgb"] = photometric == "rgb"
     last = page.extrasamples[-1] if page.extrasamples else None
     has_alpha = last in (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
     has_alpha &= samples.shape[-1] == page.samplesperpixel
@@ -193,7 +195,8 @@ def write(file: BinaryIO, picture: Picture, suffix: str) -> None:
 def _colour_options(picture: Picture, axes: str, shape: tuple[int, ...]) -> dict[str, Any]:
     metadata, count = picture.metadata, shape[axes.index("S")] if "S" in axes else 1
     has_alpha = picture.alpha is not None
-    photometric = metadata.photometric or ("rgb" if count - has_alpha == 3 else "minisblack")
+    is_rgb = count - has_alpha == 3 if metadata.is_rgb is None else metadata.is_rgb and count >= 3
+    photometric = metadata.photometric or ("rgb" if is_rgb else "minisblack")
     colours = {"minisblack": 1, "miniswhite": 1, "separated": 4}.get(photometric, 3)
     extras = ["unspecified"] * (count - has_alpha - colours) + ["unassalpha"] * has_alpha
     options: dict[str, Any] = {"photometric": photometric, "extrasamples": extras or None}
@@ -217,9 +220,9 @@ def _tag_options(picture: Picture) -> dict[str, Any]:
         tags.append((geotiff.NODATA_TAG, "s", 0, f"{metadata.nodata:.17g}", True))
     if metadata.orientation != 1:
         tags.append((ORIENTATION_TAG, "H", 1, metadata.orientation, True))
-    if metadata.maximum:
-        tags.append((_MAXIMUM_TAG, "H", 1, metadata.maximum, True))
     options: dict[str, Any] = {"extratags": tags}
+    if metadata.maximum:
+        options["bitspersample"] = metadata.maximum.bit_length()
     down, across = (metadata.spacing or (nan, nan))[-2:]
     if all(1e-9 < METRES_PER_INCH / step < 2**32 for step in (down, across)):
         resolution = (METRES_PER_INCH / across, METRES_PER_INCH / down)
@@ -249,13 +252,27 @@ def _fits_ome(picture: Picture) -> bool:
     return is_plain and picture.values.dtype.name in _OME_DTYPES
 
 
+def _packs(picture: Picture) -> bool:
+    """Whether its maximum can be stated as a number of bits, such as 12, and the values packed."""
+    maximum, values = picture.metadata.maximum or 0, picture.values
+    if picture.metadata.stack or values.dtype != np.uint16 or not maximum or maximum & maximum + 1:
+        return False
+    import imagecodecs
+
+    try:
+        imagecodecs.packints_encode(np.zeros((1, 8), np.uint16), maximum.bit_length(), runlen=8)
+    except (NotImplementedError, TypeError):  # an older imagecodecs
+        return False
+    return bool(values.max() <= maximum)
+
+
 def objection(picture: Picture) -> str:
     return "bool values" if picture.values.dtype == bool else ""
 
 
 def keeps(picture: Picture) -> list[str]:
-    stack, maximum = picture.metadata.stack, picture.metadata.maximum or 0
+    stack = picture.metadata.stack
     has_stack = stack is not None and stack.holds(picture.samples())
     kept = ["palette", "photometric", "profile", "nodata", "orientation", "geo"]
     kept += ["spacing"] * (has_stack or not _has_depth(picture) or _fits_ome(picture))
-    return kept + ["stack"] * has_stack + ["maximum"] * (maximum < 2**16)
+    return kept + ["stack"] * has_stack + ["maximum"] * _packs(picture)

@@ -3,6 +3,7 @@
 It grows in steps that double its size. Each step enlarges it linearly, and then repeats:
 
 1. Add what its means lack of `low`, mostly near its own edges, where it is least certain.
+   A cell that is flat to within the noise of `low` gets little, so the filter removes that noise.
 2. Clip to the range of `low` nearby.
 3. Filter it, guided by the guide at that scale and by its own values, which keeps edges steep.
 """
@@ -19,7 +20,7 @@ from pacx.image import checks, guiding, holes
 from pacx.image.arrays import cast, namespace
 from pacx.image.job import Operation, Region
 from pacx.image.operands import Operands
-from pacx.image.resampling import Extent, Scale, extremes, linear, means, nearest, select
+from pacx.image.resampling import Extent, Scale, extremes, linear, means, nearest, select, within
 from pacx.spec.geometry import Shape
 from pacx.spec.problem import Array
 
@@ -27,7 +28,9 @@ _COLOR_SHARE = 0.05
 _SIGMA_SPATIAL = {1: 3.0, 2: 3.0, 3: 2.0}  # by the number of axes, in pixels of each step
 _EFFORT, _LAST_EFFORT = (4, 1.0), (2, 0.6)  # rounds, and the filter's radius over sigma_spatial
 _GAIN = 1.3  # more than all of the lack is added, since the filter takes some back
-_MOMENTUM = 0.5
+_MOMENTUM = 0.6
+_EDGE_IN_DEVIATIONS = 3.0  # of the noise: a cell with steps of that height is half trusted
+_LEAST_SIGNAL = 1e-12  # so that a flat cell with no noise is trusted
 # As shares of the spread of `low`:
 _FIRST_SIGMA, _LAST_SIGMA = 0.27, 0.11  # of its own values, falling from round to round
 _LEAST_DOUBT = 0.03  # what a flat part counts for, beside the height of an edge
@@ -74,6 +77,7 @@ class _Cells(NamedTuple):
     defined: Array  # where one was given or filled in; None: everywhere
     least: Array
     greatest: Array
+    noise: Array
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ class _FromAreas(Operation):
     filling: Shape  # in pixels of `low`
 
     @property
-    def needs_image_spread(self) -> bool:
+    def surveys_image(self) -> bool:
         return True
 
     def windows(self, axis: int, span: slice) -> tuple[slice, slice]:
@@ -113,7 +117,9 @@ class _FromAreas(Operation):
         else:
             guide = guiding.prepared(operands.guide, dtype, self.backend)
         guide, sigma = self._with_numbers(guide, operands)
-        guides = [select(guide, _within([e.span for e in scales[-1]], [w[1] for w in windows]))]
+        guides = [
+            select(guide, [within(e.span, w[1]) for e, w in zip(scales[-1], windows, strict=True)])
+        ]
         for finer, coarser in zip(scales[:0:-1], scales[-2::-1], strict=True):
             guides.insert(0, means(guides[0], finer, coarser))
 
@@ -122,8 +128,9 @@ class _FromAreas(Operation):
         if valid is not None:
             low, defined = self._filled(low, valid, means(guides[0], scales[0], small), sigma)
         unit = cast(operands.image_spread, dtype)
-        low, *bounds = (guiding.in_units(planes, unit) for planes in (low, least, greatest))
-        cells = _Cells(small, low, valid, defined, *bounds)
+        known = (low, least, greatest, cast(operands.image_noise, dtype))
+        low, *others = (guiding.in_units(planes, unit) for planes in known)
+        cells = _Cells(small, low, valid, defined, *others)
 
         values, scale = low, small
         for step, finer, guide in zip(self.steps, scales, guides, strict=True):
@@ -132,7 +139,7 @@ class _FromAreas(Operation):
             doubt = _Doubt.of(values, defined, scale, cells)
             values = self._sharpened(values, defined, guide, sigma, doubt, step)
 
-        wanted = _within(region, [extent.span for extent in scale])
+        wanted = [within(span, extent.span) for span, extent in zip(region, scale, strict=True)]
         result = [Extent(size, span) for size, span in zip(self.shape, region, strict=True)]
         values = select(values + doubt.lack(values), wanted) * unit
         values = xp.maximum(values, nearest(least, small, result))
@@ -192,18 +199,21 @@ class _Doubt(NamedTuple):
     scale: Scale
     cells: _Cells
     weights: Array
-    mean_weights: Array  # at the scale of `low`
+    gains: Array  # at the scale of `low`: how far a cell is trusted, over its mean weight
 
     @classmethod
     def of(cls, values: Array, defined: Array, scale: Scale, cells: _Cells) -> _Doubt:
         least, greatest = extremes(values, defined, [1] * len(scale))
-        weights = greatest - least + _LEAST_DOUBT
-        return cls(scale, cells, weights, means(weights, scale, cells.scale))
+        steps = greatest - least
+        step = means(steps, scale, cells.scale)
+        signal = step**2 + _LEAST_SIGNAL
+        trust = signal / (signal + (_EDGE_IN_DEVIATIONS * cells.noise) ** 2)
+        return cls(scale, cells, steps + _LEAST_DOUBT, trust / (step + _LEAST_DOUBT))
 
     def lack(self, values: Array, gain: float = 1.0) -> Array:
         """What to add to `values`, for their means to come close to those that were given."""
         cells = self.cells
-        error = gain * (cells.means - means(values, self.scale, cells.scale)) / self.mean_weights
+        error = gain * self.gains * (cells.means - means(values, self.scale, cells.scale))
         if cells.valid is not None:
             error = namespace(values).where(cells.valid, error, 0)
         return self.weights * linear(error, cells.scale, self.scale)
@@ -215,8 +225,3 @@ def _enlarged(values: Array, defined: Array, source: Scale, target: Scale) -> Ar
     xp = namespace(values)
     weights = linear(xp.astype(defined, values.dtype), source, target)
     return linear(xp.where(defined, values, 0), source, target) / xp.where(weights > 0, weights, 1)
-
-
-def _within(spans: Any, windows: Any) -> list[slice]:
-    """The spans, counted from the starts of windows that hold them."""
-    return [slice(s.start - w.start, s.stop - w.start) for s, w in zip(spans, windows, strict=True)]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import array_api_compat as compat
 import numpy as np
 
+from pacx import api
 from pacx.kernels.driver import entered
 from pacx.spec.checks.values import type_name
 from pacx.spec.operands import FLOAT_DTYPES
@@ -68,6 +70,13 @@ def contiguous(array: Array) -> Array:
     if compat.is_torch_array(array):
         return array.contiguous()
     return getattr(namespace(array), "ascontiguousarray", lambda same: same)(array)
+
+
+def in_order_of(function: Callable[..., Any], x: Array, /, *args: Any, **options: Any) -> Any:
+    """`function(x, ...)`, channels-last if `x` is. All kinds but NumPy get that anyway."""
+    if isinstance(x, np.ndarray) and x.shape[1] > 1 and x.strides[1] == x.itemsize:
+        return api.run_channels_last(function, x, *args, **options)
+    return function(x, *args, **options)
 
 
 def on_device_of(array: Array) -> AbstractContextManager[Any]:

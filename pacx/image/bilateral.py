@@ -9,7 +9,7 @@ from typing import Any
 from pacx import api
 from pacx.affinity import Gaussian
 from pacx.image import checks, guiding, holes
-from pacx.image.arrays import cast, dtype_of, is_float, namespace, positions
+from pacx.image.arrays import cast, dtype_of, in_order_of, is_float, namespace, positions
 from pacx.image.job import Job, Operation, Region
 from pacx.image.operands import Operands, arrange
 from pacx.image.resampling import select
@@ -72,7 +72,8 @@ class _Filter(Operation):
             guide = guiding.prepared(operands.guide, dtype, self.backend)
         guide, sigma = guiding.with_sigma(guide, operands, self.color_share)
         extended = self._extended(image)
-        found = api.pool(
+        found = in_order_of(
+            api.pool,
             extended,
             extended if guide is image else self._extended(guide),
             [2 * r + 1 for r in self.radius],

@@ -15,13 +15,16 @@ import numpy as np
 from pacx.image import arrays
 from pacx.image.arrays import cast, dtype_of, is_lazy, namespace
 from pacx.image.operands import Layout, Operands
-from pacx.image.spread import sample, spread
+from pacx.image.resampling import within
+from pacx.image.spread import noise, sample, sample_blocks, spread
 from pacx.spec.geometry import Shape
 from pacx.spec.operands import FLOAT_DTYPES
 from pacx.spec.problem import Array
 
 Region = tuple[slice, ...]  # one span of the result per spatial axis
+Survey = Callable[[Callable[..., Array], list[Array]], Array]  # applies a measure to samples
 
+_PIXELS_IN_CACHE = 2**18
 _LEAST_STRIP_IN_OVERLAPS = 8  # overlaps are computed twice
 _EXACT_IN_FLOAT32 = ("bool", "int8", "uint8", "int16", "uint16", "float16", "bfloat16", "float32")
 
@@ -36,7 +39,11 @@ class Operation(ABC):
     sigma_spatial: tuple[float, ...]  # in guide pixels
 
     @property
-    def needs_image_spread(self) -> bool:
+    def surveys_image(self) -> bool:
+        return False
+
+    def copies(self, channels: int) -> bool:
+        """Whether it makes several arrays as large as its result, which strips would spare."""
         return False
 
     @abstractmethod
@@ -65,8 +72,7 @@ class Operation(ABC):
 
     def crop(self, planes: Array, region: Region) -> Array:
         """The region, out of planes that cover its window of the guide."""
-        starts = [self.windows(axis, span)[1].start for axis, span in enumerate(region)]
-        spans = [slice(s.start - at, s.stop - at) for s, at in zip(region, starts, strict=True)]
+        spans = [within(span, self.windows(axis, span)[1]) for axis, span in enumerate(region)]
         return planes[(..., *spans)]
 
 
@@ -80,7 +86,10 @@ class Job(NamedTuple):
     def run(self) -> Array:
         if any(is_lazy(array) for array in self.operands):
             return self.layout.view(self._lazily())
-        with arrays.on_device_of(self.operands.image):
+        image = self.operands.image
+        if isinstance(image, np.ndarray) and self.operation.copies(image.shape[1]):
+            return self.run_in_pieces(_PIXELS_IN_CACHE)
+        with arrays.on_device_of(image):
             whole = tuple([slice(0, size) for size in self.operation.shape])
             planes = self.surveyed()._piece(slice(None), whole)
             return arrays.contiguous(self.layout.view(planes))
@@ -102,15 +111,17 @@ class Job(NamedTuple):
             report(done / prod(map(len, cuts)))
         return result
 
-    def surveyed(self, survey: Callable[[Array, Array], Array] = spread) -> Job:
-        """With the spreads that the operation needs. They are those of whole pictures."""
-        image, guide, mask, sigma_color, of_guide, of_image = self.operands
-        own = (image, mask)
-        if sigma_color is None and of_guide is None:
-            of_guide = survey(*_samples(own if guide is None else (guide, None)))
-        if self.operation.needs_image_spread and of_image is None:
-            of_image = survey(*_samples(own))
-        return self._replace(operands=Operands(image, guide, mask, sigma_color, of_guide, of_image))
+    def surveyed(self, survey: Survey = lambda measure, samples: measure(*samples)) -> Job:
+        """With the figures that the operation needs. They are those of whole pictures."""
+        operands, figures = self.operands, {}
+        own = (operands.image, operands.mask)
+        if operands.sigma_color is None and operands.guide_spread is None:
+            pictures = own if operands.guide is None else (operands.guide, None)
+            figures["guide_spread"] = survey(spread, _samples(sample, pictures))
+        if self.operation.surveys_image and operands.image_spread is None:
+            figures["image_spread"] = survey(spread, _samples(sample, own))
+            figures["image_noise"] = survey(noise, _samples(sample_blocks, own))
+        return self._replace(operands=operands._replace(**figures))
 
     def _piece(self, items: slice, region: Region) -> Array:
         windows = [self.operation.windows(axis, span) for axis, span in enumerate(region)]
@@ -127,7 +138,7 @@ class Job(NamedTuple):
 
         operation, (image, guide, mask, *_) = self.operation, self.operands
         items, *spans = chunks.result_spans([guide, image], (image.shape[0], *operation.shape))
-        job = self.surveyed(lambda *samples: chunks.survey(spread, samples, items))
+        job = self.surveyed(partial(chunks.survey, items=items))
         windows = [[operation.windows(a, span) for span in along] for a, along in enumerate(spans)]
         cut = [
             None
@@ -139,8 +150,8 @@ class Job(NamedTuple):
         return chunks.map_regions(compute, [*cut, *job.operands[3:]], [items, *spans], self.dtype)
 
 
-def _samples(pictures: Sequence[Array]) -> list[Array]:
-    return [None if planes is None else sample(planes) for planes in pictures]
+def _samples(take: Callable[[Array], Array], pictures: Sequence[Array]) -> list[Array]:
+    return [None if planes is None else take(planes) for planes in pictures]
 
 
 def _items(operands: Operands, items: slice) -> Operands:

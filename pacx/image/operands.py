@@ -18,9 +18,10 @@ class Operands(NamedTuple):
     guide: Array  # (N, G, *guide space), or None if the image is its own
     mask: Array  # (N or 1, 1, *space), or None
     sigma_color: Any  # numbers, an array, or None for the default
-    # Each item's `spread`, as (N, 1, 1, ...). A job finds those that its operation needs.
+    # Figures of each whole item, as (N, 1, 1, ...). A job finds those that its operation needs.
     guide_spread: Array = None
     image_spread: Array = None
+    image_noise: Array = None
 
     @property
     def guide_or_image(self) -> Array:

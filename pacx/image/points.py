@@ -1,18 +1,19 @@
-"""Upsampling from point samples: one normalised transposed pooling, by any ratio."""
+"""Upsampling from point samples: one normalised pooling, by any ratio."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import ceil
+from functools import partial
+from math import ceil, inf, prod
 from typing import Any, NamedTuple
 
 from pacx import api
 from pacx.affinity import Gaussian
 from pacx.image import checks, guiding, holes
-from pacx.image.arrays import cast, positions
+from pacx.image.arrays import cast, dtype_of, in_order_of, namespace, positions, table_for
 from pacx.image.job import Operation, Region
 from pacx.image.operands import Operands
-from pacx.image.resampling import select
+from pacx.image.resampling import Extent, select, within
 from pacx.spec.geometry import Shape
 from pacx.spec.problem import Array
 
@@ -117,6 +118,14 @@ class _FromPoints(Operation):
         shown = slice(grid.pixel_of(first * grid.stride), grid.pixel_of(stop * grid.stride - 1) + 1)
         return slice(first, stop), self.around(axis, shown, holes.MENDING_RADIUS)
 
+    def copies(self, channels: int) -> bool:
+        return not all(grid.is_whole for grid in self.grids) and not self._goes_by_cells(channels)
+
+    def _goes_by_cells(self, channels: int) -> bool:
+        """Whether a logit for each tap takes less memory than a copy of the result in slots."""
+        taps = prod(2 * (r // g.stride) + 1 for r, g in zip(self.radius, self.grids, strict=True))
+        return channels >= taps and not all(grid.is_whole for grid in self.grids)
+
     def apply(self, operands: Operands, region: Region, dtype: str) -> tuple[Array, Array]:
         low, valid = cast(operands.image, dtype), holes.valid_pixels(operands.image, operands.mask)
         if operands.guide is None:
@@ -124,10 +133,29 @@ class _FromPoints(Operation):
         else:
             guide = guiding.prepared(operands.guide, dtype, self.backend)
         guide, sigma = guiding.with_sigma(guide, operands, self.color_share)
-        shown, kept = zip(
-            *[self._slots(a, span, low) for a, span in enumerate(region)], strict=True
-        )
-        result, defined = api.pool_transpose(
+        options = {"normalize": True, "mask": valid, "return_mask": True, "backend": self.backend}
+        pool = self._by_cells if self._goes_by_cells(low.shape[1]) else self._by_slots
+        (result, defined), kept = pool(low, guide, sigma, region, options)
+        return select(result, kept), select(defined, kept)
+
+    def _by_slots(
+        self, low: Array, guide: Array, sigma: Any, region: Region, options: dict[str, Any]
+    ) -> tuple[Any, list[Any]]:
+        """A result for every slot, and where the region's lie among them."""
+        shown: list[Any] = []
+        kept: list[Any] = []
+        for axis, (grid, span) in enumerate(zip(self.grids, region, strict=True)):
+            cells, pixels = self.windows(axis, span)
+            slots = slice(cells.start * grid.stride, cells.stop * grid.stride)
+            if grid.is_whole:
+                shown.append(within(slots, pixels))
+                kept.append(within(span, slots))
+            else:
+                shown.append(grid.pixel_of(positions(slots, low)) - pixels.start)
+                kept.append(grid.slot_of(positions(span, low)) - slots.start)
+        is_final = all(grid.is_whole for grid in self.grids)
+        pool = partial(in_order_of, api.pool_transpose) if is_final else api.pool_transpose
+        found = pool(
             low,
             select(guide, shown),
             [2 * r + 1 for r in self.radius],
@@ -135,19 +163,52 @@ class _FromPoints(Operation):
             padding=[r - grid.offset for r, grid in zip(self.radius, self.grids, strict=True)],
             output_padding=[grid.stride - 1 - 2 * grid.offset for grid in self.grids],
             affinity=Gaussian(sigma, self.sigma_in_slots),
-            normalize=True,
-            mask=valid,
-            return_mask=True,
-            backend=self.backend,
+            **options,
         )
-        return select(result, kept), select(defined, kept)
+        return found, kept
 
-    def _slots(self, axis: int, span: slice, like: Array) -> tuple[Any, Any]:
-        """The pixel of the guide's window that each slot shows, and the slot of each result."""
-        grid, (cells, pixels) = self.grids[axis], self.windows(axis, span)
-        first, stop = cells.start * grid.stride, cells.stop * grid.stride
-        if grid.is_whole:
-            shown = slice(first - pixels.start, stop - pixels.start)
-            return shown, slice(span.start - first, span.stop - first)
-        shown = grid.pixel_of(positions(slice(first, stop), like)) - pixels.start
-        return shown, grid.slot_of(positions(span, like)) - first
+    def _by_cells(
+        self, low: Array, guide: Array, sigma: Any, region: Region, options: dict[str, Any]
+    ) -> tuple[Any, list[Any]]:
+        """The same means, made only for the guide's pixels: distances in slots become logits."""
+        xp, rank = namespace(low), len(region)
+        logits: Any = 0
+        sites, centers, kept = [], [], []
+        for axis, (grid, span) in enumerate(zip(self.grids, region, strict=True)):
+            cells, window = self.windows(axis, span)
+            pixels = Extent(grid.low, cells).at(grid.high).span
+            slots = positions(cells, low) * grid.stride + grid.offset
+            sites.append(grid.pixel_of(slots) - window.start)
+            centers.append(within(pixels, window))
+            kept.append(within(span, pixels))
+            along = self._logits(axis, cells, pixels, low)
+            shape = [1] * (2 + 2 * rank)
+            shape[2 + axis], shape[2 + rank + axis] = along.shape
+            logits = logits + xp.reshape(along, tuple(shape))
+        found = in_order_of(
+            api.pool,
+            low,
+            select(guide, sites),
+            tuple(logits.shape[2 : 2 + rank]),
+            size=tuple(logits.shape[2 + rank :]),
+            center=select(guide, centers),
+            logits=logits,
+            affinity=Gaussian(sigma),
+            **options,
+        )
+        return found, kept
+
+    def _logits(self, axis: int, cells: slice, pixels: slice, like: Array) -> Array:
+        """`(taps, pixels)` on one axis, for windows of cells as `pool` lays them."""
+        grid, radius = self.grids[axis], self.radius[axis]
+        count, size = cells.stop - cells.start, pixels.stop - pixels.start
+        # How many slots a pixel may lie from its window's middle. Part of an axis is a little
+        # stretched, since its cells do not end where pixels do.
+        lean = grid.stride // 2 + 3 * (count < grid.low and not grid.is_whole)
+        reach = (radius + lean) // grid.stride
+        pixel = positions(pixels, like)[None, :]
+        middle = (2 * (pixel - pixels.start) + 1) * count // (2 * size) + cells.start
+        cell = middle + positions(slice(-reach, reach + 1), like)[:, None]
+        distance = cell * grid.stride + grid.offset - grid.slot_of(pixel)
+        falloff = -0.5 * (cast(distance, dtype_of(like)) / self.sigma_in_slots[axis]) ** 2
+        return table_for(like, namespace(falloff).where(abs(distance) <= radius, falloff, -inf))

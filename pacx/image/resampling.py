@@ -28,6 +28,11 @@ class Extent(NamedTuple):
 Scale = Sequence[Extent]
 
 
+def within(span: slice, window: slice) -> slice:
+    """The span, counted from the start of a window that holds it."""
+    return slice(span.start - window.start, span.stop - window.start)
+
+
 def select(planes: Array, indices: Sequence[Array | slice]) -> Array:
     """The pixels at these indices on each axis. Beyond an end, that is the pixel at the end."""
     planes = planes[(..., *[i if isinstance(i, slice) else slice(None) for i in indices])]

@@ -1,10 +1,13 @@
-"""Where a picture's values lie, and how far apart: the scale of the default `sigma_color`.
+"""Where a picture's values lie, how far apart, and how noisy they are: the scales of defaults.
 
 Each item of a batch has its own figures. Nothing here reads a value on the host.
 """
 
 from __future__ import annotations
 
+import operator
+from functools import reduce
+from itertools import product
 from math import inf, prod
 
 from pacx.image.arrays import cast, dtype_of, is_float, namespace, positions, table_for
@@ -12,10 +15,12 @@ from pacx.image.holes import valid_pixels
 from pacx.spec.problem import Array
 
 _SAMPLES_FOR_A_SPREAD = 2**15
+_SAMPLES_FOR_NOISE = 2**12
 _SAMPLES_FOR_A_CENTER = 2**10
 _TRIM_ONE_IN = 50
 _WIDE_INTEGERS = ("int32", "uint32", "int64", "uint64")
 _DIGIT = 2**16
+_LOWER_QUARTILE = 0.3186  # of the magnitudes of standard normal numbers
 
 
 def sample(planes: Array, most: int = _SAMPLES_FOR_A_SPREAD) -> Array:
@@ -49,6 +54,41 @@ def spread(planes: Array, mask: Array) -> Array:
     return _per_pixel(length, planes)
 
 
+def sample_blocks(planes: Array) -> Array:
+    """A grid of blocks of 2 x 2 pixels, with their four corners one after another on the last axis.
+
+    An array too thin for that gives blocks that are flat along its thin axes.
+    """
+    halves = [
+        (slice(None, -1), slice(1, None)) if size > 1 else (slice(None),) * 2
+        for size in (1, *planes.shape[2:])[-2:]
+    ]
+    corners = [planes[(..., *corner[-(planes.ndim - 2) :])] for corner in product(*halves)]
+    return namespace(planes).concat(
+        [sample(corner, _SAMPLES_FOR_NOISE) for corner in corners], axis=-1
+    )
+
+
+def noise(blocks: Array, mask: Array) -> Array:
+    """The deviation of noise that is independent from pixel to pixel, as `(N, 1, 1, ...)`.
+
+    It is read from how far the flattest quarter of `sample_blocks` lie from any plane.
+    """
+    xp, width = namespace(blocks), blocks.shape[-1] // 4
+    spans = [slice(corner * width, (corner + 1) * width) for corner in range(4)]
+    values = centered_integers(blocks, "float32") if is_wide_integer(blocks) else _as_float(blocks)
+    valid = valid_pixels(values, mask)
+    if valid is not None:
+        values = xp.where(valid, values, 0)
+        valid = reduce(operator.and_, [valid[..., span] for span in spans])
+    a, b, c, d = (values[..., span] for span in spans)
+    ranked, count = _ranked(xp.abs((a - b) - (c - d)) / 2, valid)
+    return (
+        _per_pixel(xp.mean(_at(ranked, count // 4), axis=1, keepdims=True), blocks)
+        / _LOWER_QUARTILE
+    )
+
+
 def center(planes: Array) -> Array:
     """About the median of each channel's finite values, as `(N, C, 1, ...)`."""
     ranked, count = _ranked(sample(planes, _SAMPLES_FOR_A_CENTER), None)
@@ -76,7 +116,7 @@ def centered_integers(planes: Array, dtype: str) -> Array:
 def _ranked(planes: Array, mask: Array) -> tuple[Array, Array]:
     """Each channel's valid values in order and then infinities, and how many are valid."""
     xp = namespace(planes)
-    values = _rows(cast(planes, "float64" if dtype_of(planes) == "float64" else "float32"))
+    values = _rows(_as_float(planes))
     valid = valid_pixels(values if is_float(planes) else _rows(planes), _rows(mask))
     if valid is None:
         count = table_for(values, positions(slice(values.shape[2], values.shape[2] + 1), values))
@@ -91,6 +131,10 @@ def _at(ranked: Array, rank: Array) -> Array:
     inside = xp.where((rank >= 0) & (rank < ranked.shape[2]), rank, 0)
     values = xp.take_along_axis(ranked, xp.broadcast_to(inside, (*ranked.shape[:2], 1)), axis=2)
     return xp.where(values < inf, values, 0)
+
+
+def _as_float(planes: Array) -> Array:
+    return cast(planes, "float64" if dtype_of(planes) == "float64" else "float32")
 
 
 def _rows(planes: Array) -> Array:

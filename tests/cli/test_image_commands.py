@@ -245,6 +245,6 @@ def test_ctrl_c(run, monkeypatch):
     def interrupt(*args, **kwargs):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(pacx.api, "pool", interrupt)
+    monkeypatch.setattr(pacx.api, "_run", interrupt)
     assert run("filter photo.png -o x.png") == (130, "", "pacx filter: interrupted\n")
     assert not Path("x.png").exists()

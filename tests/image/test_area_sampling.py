@@ -76,9 +76,16 @@ def test_units_change_nothing():
     assert_allclose(upsample(low * 1e20, guide * 1e-20) / 1e20, upsample(low, guide), atol=1e-4)
 
 
+def test_noise_in_low_is_removed_and_the_edge_stays():
+    near = two_regions(96, 128)
+    truth = 10 * near + np.linspace(0, 5, 128, dtype=np.float32)
+    low = area_means(truth, (24, 32)) + np.random.default_rng(0).normal(0, 0.5, (24, 32))
+    assert np.std(upsample(low.astype(np.float32), near) - truth) < 0.25
+
+
 def test_a_ratio_of_one_and_a_constant_come_back():
-    low = noise(8, 9)
-    assert_allclose(upsample(low, noise(8, 9, 3)), low, atol=1e-6)
+    low = two_regions(8, 9) + np.arange(9, dtype=np.float32) ** 2
+    assert_allclose(upsample(low, noise(8, 9, 3)), low, atol=1e-5)
     assert_array_equal(upsample(np.full((1, 1), 3, np.float32), noise(40, 9)), 3)
 
 

@@ -23,10 +23,12 @@ CALLS = {
     "filter": (partial(bilateral_filter, radius=2, mode="reflect"), (HOLED, noise(6, 7, 3))),
     "own guide": (partial(bilateral_filter, radius=2), (HOLED,)),
     "upsample": (upsample, (HOLED, noise(9, 14))),
+    "many channels": (upsample, (noise(3, 4, 25), noise(7, 9))),
     "areas": (partial(upsample, sampling="area"), (HOLED, noise(9, 14))),
     "refine": (partial(refine_labels, steps=2, strength=0.3), (HOLED, noise(6, 7, 3))),
 }
 each_call = pytest.mark.parametrize(("function", "arrays"), CALLS.values(), ids=CALLS)
+SLOW_IN_XLA = ("areas", "many channels")
 
 
 def slope(function, arrays):
@@ -54,8 +56,7 @@ def test_torch(function, arrays):
 @pytest.mark.parametrize(
     ("function", "arrays"),
     [
-        # XLA takes a quarter of a minute to compile all the rounds.
-        pytest.param(*call, id=name, marks=[pytest.mark.exhaustive] * (name == "areas"))
+        pytest.param(*call, id=name, marks=[pytest.mark.exhaustive] * (name in SLOW_IN_XLA))
         for name, call in CALLS.items()
     ],
 )

@@ -1,9 +1,11 @@
+import dask.array as da
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+import pacx
 from pacx.cli.demo import motorcycle
 from pacx.image import bilateral_filter, upsample
 from tests.image.scenes import joint_bilateral, noise, two_regions
@@ -58,6 +60,29 @@ def test_any_ratio_puts_the_edge_exactly_at_the_guides(small):
     ]
     low = guide[np.ix_(*[index.astype(int) for index in nearest])].astype(np.float32)
     assert_allclose(upsample(low, guide), guide, atol=1e-4)
+
+
+@settings(max_examples=30)
+@given(st.integers(1, 12), st.integers(0, 40), st.integers(0, 6), st.integers(4, 30))
+def test_many_channels_get_what_each_would_alone(small, extra, radius, chunk):
+    """They take another way at a ratio that is not whole, in memory and in chunks."""
+    low, guide, mask = noise(small, 3, 48), noise(small + extra, 8, 3), noise(small, 3) > 0.4
+    options = {"mask": mask, "radius": (extra // small // 2 + 1 + radius, 3) if radius else None}
+    expected = upsample(low[..., :2], guide, **options)
+    assert_allclose(upsample(low, guide, **options)[..., :2], expected, atol=1e-5)
+    lazy = upsample(low, da.from_array(guide, (chunk, 8, 3)), **options)
+    assert_allclose(lazy.compute(scheduler="synchronous")[..., :2], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("large", [(56, 70), (54, 66)])
+@pytest.mark.parametrize("axis", [0, -1])
+def test_many_channels_come_straight_from_the_kernel(large, axis, monkeypatch):
+    results, run = [], pacx.api._run
+    monkeypatch.setattr(pacx.api, "_run", lambda call: results.append(run(call)) or results[-1])
+    low = np.moveaxis(noise(4, 32, 5), 1, axis)
+    found = upsample(low, np.moveaxis(noise(*large, 3), -1, axis), channel_axis=axis)
+    assert found.flags.c_contiguous
+    assert np.shares_memory(found, results[-1][0])
 
 
 def test_a_phones_depth_map_with_holes():

@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.cuda_offline import compile_kernel
 from benchmarks.machine_code import interpreter
 from benchmarks.machine_code.interpreter import ARCHITECTURE, MachineError, Region, Start
-from pacx.kernels.cupy_raw.plan.arguments import Layout
+from pacx.kernels.cupy_raw.plan.arguments import NamedLayout
 from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES, Address, Launch, Schedule
 
 # Eight bytes of ones, which is what inputs hold when counting.
@@ -24,7 +24,7 @@ ONES = {
 
 def run_schedule(
     schedule: Schedule,
-    layouts: Iterable[Layout],
+    layouts: Iterable[NamedLayout],
     addresses: Mapping[str, int],
     backwards: bool = False,
     fault: tuple[str, str] | None = None,
@@ -48,7 +48,7 @@ def run_schedule(
 
 
 def without_memory(
-    schedule: Schedule, layouts: Iterable[Layout]
+    schedule: Schedule, layouts: Iterable[NamedLayout]
 ) -> Iterator[tuple[Launch, Start, list[Region]]]:
     """Each launch, to be counted. The call's arrays read as ones, and scratch as zeros."""
     by_name = {layout.name: layout for layout in layouts}
@@ -72,7 +72,7 @@ def _reached(launch: Launch, regions: Mapping[str, Region]) -> list[Region]:
     return [regions[name] for name in _names(launch)]
 
 
-def _region(layout: Layout, address: int) -> Region:
+def _region(layout: NamedLayout, address: int) -> Region:
     item = ITEM_BYTES[layout.dtype]
     before = sum((n - 1) * min(s, 0) for n, s in zip(layout.shape, layout.strides, strict=True))
     begin = address + before * item

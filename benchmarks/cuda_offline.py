@@ -13,7 +13,7 @@ from pacx import api
 from pacx.kernels.contract import Buffer
 from pacx.kernels.cupy_raw.plan.arguments import contiguous_strides, named
 from pacx.kernels.cupy_raw.plan.choice import schedule
-from pacx.kernels.cupy_raw.plan.schedule import Kernel, Schedule, Target
+from pacx.kernels.cupy_raw.plan.schedule import GpuTarget, Kernel, Schedule
 from pacx.kernels.cupy_raw.run import source
 from pacx.spec.checks.arrays import check_shapes
 from pacx.spec.geometry import Shape
@@ -43,7 +43,7 @@ def plan_call(
     channels_last: bool = False,
 ) -> tuple[Planned, Planned]:
     """Forward, and backward to every array, for dense arrays with `x` in this precision."""
-    target = Target(architecture, allow_tf32=precision == "tf32")
+    target = GpuTarget(architecture, allow_tf32=precision == "tf32")
     dtype = "float32" if precision == "tf32" else precision
     call = api.bind(function, (), arguments)
     shapes = {name: array.shape for name, array in call.arrays.items()}

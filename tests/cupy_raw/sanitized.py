@@ -8,7 +8,7 @@ python -m tests.cupy_raw.sanitized thread CASE OLD NEW    one forward, with its 
 import os
 import sys
 
-from pacx.kernels.cupy_raw.plan.schedule import Target
+from pacx.kernels.cupy_raw.plan.schedule import GpuTarget
 from pacx.testing import assert_matches_reference
 from tests.cupy_raw.cases import edge_cases, in_dtype
 from tests.cupy_raw.host.runner import HostBackend, installed
@@ -17,7 +17,7 @@ from tests.cupy_raw.variants import check
 
 
 def run_all(sanitizer):
-    backend = HostBackend(Target(90, band_elements=(2500, 2500)), sanitizer)
+    backend = HostBackend(GpuTarget(90, band_elements=(2500, 2500)), sanitizer)
     with installed(backend) as name:
         for function, arguments in edge_cases().values():
             assert_matches_reference(function, **in_dtype(arguments, "float32"), backend=name)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import pacx
 from pacx.kernels.cupy_raw.plan import builder, conv, tiles
-from pacx.kernels.cupy_raw.plan.schedule import Target
+from pacx.kernels.cupy_raw.plan.schedule import GpuTarget
 from pacx.testing import assert_matches_reference
 from tests import targets
 from tests.cupy_raw.cases import KERNELS, edge_cases, in_dtype
@@ -63,7 +63,7 @@ def test_no_bit_depends_on_the_order_of_blocks_or_threads():
 
 @pytest.mark.parametrize(("capability", "operand"), [(90, "bfloat16"), (75, "float32")])
 def test_bfloat16(capability, operand):
-    backend = HostBackend(Target(capability))
+    backend = HostBackend(GpuTarget(capability))
     on_torch = targets.open_target("reference:torch")
     for case in [*DENSE, "several tiles and planes", "few channels"]:
         function, arguments = CASES[case]
@@ -76,9 +76,11 @@ def test_bfloat16(capability, operand):
 def test_tf32_is_used_only_where_it_is_allowed_and_exists(case):
     function, arguments = CASES[case]
     arguments = in_dtype(arguments, "float32")
-    errors = compare(HostBackend(Target(80, allow_tf32=True)), function, arguments, tolerance=2e-3)
+    errors = compare(
+        HostBackend(GpuTarget(80, allow_tf32=True)), function, arguments, tolerance=2e-3
+    )
     assert errors["y"] > 1e-5
-    assert compare(HostBackend(Target(75, allow_tf32=True)), function, arguments)["y"] < 1e-5
+    assert compare(HostBackend(GpuTarget(75, allow_tf32=True)), function, arguments)["y"] < 1e-5
 
 
 @settings(max_examples=settings().max_examples // 2)
@@ -87,7 +89,7 @@ def test_any_call_in_bands_matches_the_reference(call, pieces):
     function, arguments = call
     lead = arguments.get("x", arguments["guide"])
     elements = max(lead.size * 3 // pieces, 200)
-    compare(HostBackend(Target(90, band_elements=(elements, elements))), function, arguments)
+    compare(HostBackend(GpuTarget(90, band_elements=(elements, elements))), function, arguments)
 
 
 @settings(max_examples=settings().max_examples // 2)
@@ -104,7 +106,7 @@ def test_any_call_in_chunks_matches_the_reference(call, taps):
 def test_a_half_gradient_is_rounded_once_however_many_bands_add_to_it():
     function, arguments = CASES["chunks of a window"]
     arguments = in_dtype(arguments, "float16")
-    banded = HostBackend(Target(90, band_elements=(1, 1)))
+    banded = HostBackend(GpuTarget(90, band_elements=(1, 1)))
     errors = compare(banded, function, arguments)
     assert errors["grad_x"] <= 2**-11 * 1.01
 

@@ -5,7 +5,7 @@ import pytest
 
 import pacx
 from benchmarks.cuda_offline import compile_kernel, plan_call, shaped
-from pacx.kernels.cupy_raw.plan.schedule import Target
+from pacx.kernels.cupy_raw.plan.schedule import GpuTarget
 from pacx.kernels.cupy_raw.plan.tuned.pool_few_channels import VARIANT
 from pacx.kernels.cupy_raw.plan.variant import Sample
 from tests.cupy_raw.variants import check
@@ -170,7 +170,8 @@ def test_every_card_has_room_for_the_usual_layers(window, capability):
     for plan in [plan for layer in layers for plan in layer]:
         assert plan.variant == VARIANT.name
         assert (
-            max(launch.shared_bytes for launch in plan.launches) <= Target(capability).shared_bytes
+            max(launch.shared_bytes for launch in plan.launches)
+            <= GpuTarget(capability).shared_bytes
         )
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import pacx
 from benchmarks.cuda_offline import compile_kernel, plan_call, shaped
-from pacx.kernels.cupy_raw.plan.schedule import Target
+from pacx.kernels.cupy_raw.plan.schedule import GpuTarget
 from pacx.kernels.cupy_raw.plan.tuned.staged_conv import VARIANT
 from pacx.kernels.cupy_raw.plan.variant import Sample
 from pacx.spec.geometry import Axis
@@ -224,7 +224,7 @@ def test_every_card_has_room_for_the_usual_layers(capability, window, precision)
         assert [plan.variant for plan in steps] == [VARIANT.name, backward]
         for plan in steps:
             most = max(launch.shared_bytes for launch in plan.launches)
-            assert most <= Target(capability).shared_bytes
+            assert most <= GpuTarget(capability).shared_bytes
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import pacx
 from pacx import api
 from pacx.kernels.cupy_raw.plan.builder import Builder
-from pacx.kernels.cupy_raw.plan.schedule import Target
+from pacx.kernels.cupy_raw.plan.schedule import GpuTarget
 from pacx.kernels.cupy_raw.plan.tuned.guide import TunedGuide
 from pacx.spec.checks.arrays import check_shapes
 from tests.cupy_raw.variants import RIGS, TOLERANCES, _error, _Placed
@@ -33,7 +33,7 @@ def tap_places(geometry, by_input):
 
 def check_stage(shape, options, *, dtype="float32", by_input=False, edit=None, rig="host", **where):
     last, offset = where.pop("channels_last", False), where.pop("offset", 0)
-    target = Target(where.pop("capability", 90))
+    target = GpuTarget(where.pop("capability", 90))
     rng = np.random.default_rng(0)
     guide = (rng.standard_normal(shape) / shape[1] ** 0.5).astype(np.float32).astype(np.float64)
     if edit:

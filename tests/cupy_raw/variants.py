@@ -15,8 +15,8 @@ from benchmarks.cuda_machine import run_schedule
 from pacx import api
 from pacx.kernels.contract import Device
 from pacx.kernels.cupy_raw.plan import choice
-from pacx.kernels.cupy_raw.plan.arguments import Layout
-from pacx.kernels.cupy_raw.plan.schedule import Target
+from pacx.kernels.cupy_raw.plan.arguments import NamedLayout
+from pacx.kernels.cupy_raw.plan.schedule import GpuTarget
 from pacx.kernels.cupy_raw.run import launcher
 from pacx.spec.checks.arrays import check_shapes
 from tests.cupy_raw.host.runner import HostBackend
@@ -90,7 +90,7 @@ def check(
         gradients = pullback(grad_y.values())
         expected.append({f"grad_{name}": gradients[name] for name in wanted})
 
-    target, checked = Target(capability, precision == "tf32"), Checked([], {})
+    target, checked = GpuTarget(capability, precision == "tf32"), Checked([], {})
     if band_elements:
         target = target._replace(band_elements=(band_elements, band_elements))
     for truths, given in zip(expected, (inputs, [*inputs, grad_y]), strict=False):
@@ -156,7 +156,7 @@ class _Placed:
         if values is not None:
             self.array[...] = values
         strides = tuple(stride // kind.itemsize for stride in self.array.strides)
-        self.layout = Layout(name, tuple(shape), strides, dtype)
+        self.layout = NamedLayout(name, tuple(shape), strides, dtype)
 
     def values(self):
         cells = self.array.view(np.uint8) if self.array.dtype == bool else self.array

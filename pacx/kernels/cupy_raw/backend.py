@@ -7,7 +7,7 @@ from functools import partial
 from pacx.kernels import contract
 from pacx.kernels.cupy_raw.plan.affinity import AFFINITIES as AFFINITIES
 from pacx.kernels.cupy_raw.plan.arguments import named
-from pacx.kernels.cupy_raw.plan.schedule import Target
+from pacx.kernels.cupy_raw.plan.schedule import GpuTarget
 from pacx.kernels.cupy_raw.run import launcher
 from pacx.kernels.cupy_raw.run.plan import Plan
 from pacx.spec.problem import Problem
@@ -17,5 +17,5 @@ READS_HALF = True
 
 def plan(problem: Problem, layouts: contract.Layouts, target: contract.Target) -> Plan:
     ordinal = target.device.ordinal
-    card = Target(launcher.capability(ordinal), target.allow_tf32)
+    card = GpuTarget(launcher.capability(ordinal), target.allow_tf32)
     return Plan(problem, named(layouts), card, partial(launcher.Launcher, ordinal))

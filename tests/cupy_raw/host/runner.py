@@ -13,7 +13,7 @@ import numpy as np
 from pacx import kernels
 from pacx.kernels.cupy_raw import backend
 from pacx.kernels.cupy_raw.plan.arguments import named
-from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES, Target
+from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES, GpuTarget
 from pacx.kernels.cupy_raw.run.binding import Binding
 from pacx.kernels.cupy_raw.run.plan import Plan
 from tests.cupy_raw.host import build
@@ -31,7 +31,7 @@ class HostBackend:
     READS_HALF = backend.READS_HALF
     AFFINITIES = backend.AFFINITIES
 
-    target: Target = dataclasses.field(default_factory=lambda: Target(90))
+    target: GpuTarget = dataclasses.field(default_factory=lambda: GpuTarget(90))
     sanitizer: str = ""
     backwards: bool = False  # the order of blocks, warps and threads
     fault: tuple[str, str] | None = None  # an edit to the kernels' text

@@ -6,7 +6,7 @@ from math import prod
 
 from pacx.kernels.cupy_raw.plan import tiles
 from pacx.kernels.cupy_raw.plan.affinity import Affinity, in_memory
-from pacx.kernels.cupy_raw.plan.arguments import ABSENT, Layout, View, pointer
+from pacx.kernels.cupy_raw.plan.arguments import ABSENT, NamedLayout, View, pointer
 from pacx.kernels.cupy_raw.plan.bands import Band, Map, whole
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.gradients import add_grad_logits
@@ -110,7 +110,7 @@ class GuideStage:
             tiling.shared_bytes,
         )
 
-    def _per_output(self, name: str, batch: int, channels: int) -> Layout:
+    def _per_output(self, name: str, batch: int, channels: int) -> NamedLayout:
         return self.builder.scratch(name, (batch, channels, *self.geometry.output))
 
     def neighbours(self, guide: View) -> View:

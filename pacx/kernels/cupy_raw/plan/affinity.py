@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pacx.kernels.cupy_raw.plan.arguments import ABSENT, Layout, View, partials
+from pacx.kernels.cupy_raw.plan.arguments import ABSENT, NamedLayout, View, partials
 from pacx.kernels.cupy_raw.plan.bands import Band
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.schedule import Argument, Constants
@@ -31,7 +31,7 @@ def by_value(number: float) -> Argument:
     return (0, 0, float(number))
 
 
-def in_memory(builder: Builder, name: str) -> Layout | None:
+def in_memory(builder: Builder, name: str) -> NamedLayout | None:
     """A parameter as an array, however it came."""
     for numbers in builder.problem.options.numbers:
         if numbers.name == name:
@@ -117,7 +117,7 @@ class Affinity:
             dict(zip(FLAGS, flags, strict=True)),
         )
 
-    def tables(self, rows: int) -> dict[str, Layout]:
+    def tables(self, rows: int) -> dict[str, NamedLayout]:
         """For the shares of each wanted parameter's gradient."""
         return {
             name: self.builder.scratch(f"{name} partials", (rows, columns))
@@ -125,11 +125,11 @@ class Affinity:
             if name in self.builder.wanted
         }
 
-    def gradients(self, tables: dict[str, Layout]) -> Argument:
+    def gradients(self, tables: dict[str, NamedLayout]) -> Argument:
         """The tables as a `ParameterGradients`."""
         return tuple([field for name, _ in self._slots for field in partials(tables.get(name))])
 
-    def total(self, tables: dict[str, Layout]) -> None:
+    def total(self, tables: dict[str, NamedLayout]) -> None:
         builder = self.builder
         for name, table in tables.items():
             result = builder.arrays[f"grad_{name}"]

@@ -22,7 +22,7 @@ def lift(values: Shape, fill: int) -> Triple:
     return (fill,) * (3 - len(values)) + values
 
 
-class Layout(NamedTuple):
+class NamedLayout(NamedTuple):
     """The contract's layout, with the name that a schedule has for its array."""
 
     name: str
@@ -54,8 +54,10 @@ class Layout(NamedTuple):
         return View(self, 0, strides[0], strides[1], taps, space, (0, 0, 0), size)
 
 
-def named(layouts: Mapping[str, contract.Layout | contract.Buffer]) -> list[Layout]:
-    return [Layout(name, each.shape, each.strides, each.dtype) for name, each in layouts.items()]
+def named(layouts: Mapping[str, contract.Layout | contract.Buffer]) -> list[NamedLayout]:
+    return [
+        NamedLayout(name, each.shape, each.strides, each.dtype) for name, each in layouts.items()
+    ]
 
 
 class Box(NamedTuple):
@@ -69,7 +71,7 @@ class Box(NamedTuple):
 class View(NamedTuple):
     """Part of an array, lifted to three spatial axes. It holds `size` positions from `origin`."""
 
-    array: Layout | None
+    array: NamedLayout | None
     offset: int  # of the position `origin`
     item: int  # this and the next three are strides
     channel: int
@@ -119,9 +121,9 @@ class View(NamedTuple):
 ABSENT = View(None, 0, 0, 0, *[(0, 0, 0)] * 4)
 
 
-def pointer(array: Layout | None, element: int = 0) -> Argument:
+def pointer(array: NamedLayout | None, element: int = 0) -> Argument:
     return (array.address(element),) if array else NULL
 
 
-def partials(table: Layout | None, first_column: int = 0) -> Argument:
+def partials(table: NamedLayout | None, first_column: int = 0) -> Argument:
     return (*pointer(table, first_column), table.shape[1] if table else 0)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 
-from pacx.kernels.cupy_raw.plan.arguments import Layout, dense_strides
+from pacx.kernels.cupy_raw.plan.arguments import NamedLayout, dense_strides
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.cell_bands import CellBand
 from pacx.kernels.cupy_raw.plan.schedule import WARP, WARPS, Argument, ceil_div
@@ -45,13 +45,18 @@ def written_out(builder: Builder) -> Iterator[None]:
         _launch(builder, band, "fold", copies[name], (), originals[name])
 
 
-def _copy(builder: Builder, array: Layout, space: tuple[int, ...]) -> Layout:
+def _copy(builder: Builder, array: NamedLayout, space: tuple[int, ...]) -> NamedLayout:
     copy = builder.scratch(f"padded {array.name}", (*array.shape[:2], *space), array.dtype)
     return copy._replace(strides=dense_strides(copy.shape, array.is_channels_last))
 
 
 def _launch(
-    builder: Builder, band: CellBand, name: str, source: Layout, fill: Argument, result: Layout
+    builder: Builder,
+    band: CellBand,
+    name: str,
+    source: NamedLayout,
+    fill: Argument,
+    result: NamedLayout,
 ) -> None:
     batch, channels, *others, length = result.shape
     interleaved = channels if result.is_channels_last else 1

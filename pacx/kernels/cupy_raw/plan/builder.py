@@ -7,7 +7,7 @@ from math import prod
 
 from pacx.kernels.cupy_raw.plan.arguments import (
     ABSENT,
-    Layout,
+    NamedLayout,
     View,
     contiguous_strides,
     pointer,
@@ -17,10 +17,10 @@ from pacx.kernels.cupy_raw.plan.schedule import (
     THREADS,
     Argument,
     Constants,
+    GpuTarget,
     Kernel,
     Launch,
     Schedule,
-    Target,
     ceil_div,
 )
 from pacx.spec.geometry import Shape
@@ -38,8 +38,8 @@ class Builder:
     def __init__(
         self,
         problem: Problem,
-        arrays: Iterable[Layout],
-        target: Target,
+        arrays: Iterable[NamedLayout],
+        target: GpuTarget,
         misaligned: Iterable[str] = (),
     ) -> None:
         self.problem, self.target = problem, target
@@ -62,7 +62,7 @@ class Builder:
         has_more = geometry.cells or problem.has_center or problem.has_logits
         return not has_more and geometry.border == "absent"
 
-    def substitute(self, problem: Problem, scratch: Mapping[str, Layout]) -> None:
+    def substitute(self, problem: Problem, scratch: Mapping[str, NamedLayout]) -> None:
         """From here on it plans this problem, with scratch arrays for some of the call's."""
         self.problem, self.arrays = problem, {**self.arrays, **scratch}
         self._misaligned = self._misaligned.difference(scratch)
@@ -78,9 +78,9 @@ class Builder:
     def view(self, name: str) -> View:
         return self.arrays[name].view(self.rank) if name in self.arrays else ABSENT
 
-    def scratch(self, name: str, shape: Shape, dtype: str | None = None) -> Layout:
+    def scratch(self, name: str, shape: Shape, dtype: str | None = None) -> NamedLayout:
         """A contiguous array. Launches run in order, so a name asked for again is reused."""
-        array = Layout(f"scratch {name}", shape, contiguous_strides(shape), dtype or self.real)
+        array = NamedLayout(f"scratch {name}", shape, contiguous_strides(shape), dtype or self.real)
         size = array.size * ITEM_BYTES[array.dtype]
         self._scratch[array.name] = max(self._scratch.get(array.name, 0), size)
         return array
@@ -123,7 +123,7 @@ class Builder:
         ]
         return Schedule(variant, self._scratch, tuple(launches))
 
-    def put_numbers(self, name: str, values: tuple[float, ...]) -> Layout:
+    def put_numbers(self, name: str, values: tuple[float, ...]) -> NamedLayout:
         array = self.scratch(name, (len(values),))
         for start in range(0, len(values), THREADS):
             part = tuple(map(float, values[start : start + THREADS]))
@@ -131,12 +131,14 @@ class Builder:
             self.launch("put_numbers", 1, (padded, len(part), pointer(array, start)))
         return array
 
-    def zero(self, array: Layout) -> None:
+    def zero(self, array: NamedLayout) -> None:
         _check_dense(array)
         blocks = ceil_div(array.size, 8 * THREADS)
         self.launch("zero", blocks, (pointer(array), array.size), Result=array.dtype)
 
-    def total(self, table: Layout, result: Layout, pitch: int = 0, first: int = 0) -> None:
+    def total(
+        self, table: NamedLayout, result: NamedLayout, pitch: int = 0, first: int = 0
+    ) -> None:
         """Sums the table's rows into `result`, on top of what earlier calls put there.
 
         The table is read as rows of `pitch` elements, of which those from `first` are summed.
@@ -154,7 +156,7 @@ class Builder:
         self._summed.add(result.name)
 
     def _sum_rows(
-        self, table: Argument, rows: int, pitch: int, result: Layout, splits: int, add: bool
+        self, table: Argument, rows: int, pitch: int, result: NamedLayout, splits: int, add: bool
     ) -> None:
         """Writes `result` as `splits` rows, each the sum of a share of the table's."""
         _check_dense(result)
@@ -167,7 +169,7 @@ class Builder:
         self.launch("sum_rows", blocks, arguments, None, shared_bytes, Result=result.dtype)
 
 
-def _check_dense(array: Layout) -> None:
+def _check_dense(array: NamedLayout) -> None:
     if array.span != array.size or min(array.strides, default=0) < 0:
         raise ValueError(f"{array.name} has strides {array.strides}, expected no gaps")
 

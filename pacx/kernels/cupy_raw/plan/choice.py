@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from pacx.kernels.cupy_raw.plan import borders, general
-from pacx.kernels.cupy_raw.plan.arguments import Layout
+from pacx.kernels.cupy_raw.plan.arguments import NamedLayout
 from pacx.kernels.cupy_raw.plan.builder import Builder
-from pacx.kernels.cupy_raw.plan.schedule import Schedule, Target
+from pacx.kernels.cupy_raw.plan.schedule import GpuTarget, Schedule
 from pacx.kernels.cupy_raw.plan.tuned import (
     pool_cells,
     pool_few_channels,
@@ -36,8 +36,8 @@ VARIANTS: list[Variant] = [
 
 def schedule(
     problem: Problem,
-    layouts: Iterable[Layout],
-    target: Target,
+    layouts: Iterable[NamedLayout],
+    target: GpuTarget,
     misaligned: Iterable[str] = (),
     tuned: bool = True,
 ) -> Schedule:

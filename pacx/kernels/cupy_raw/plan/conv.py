@@ -6,7 +6,7 @@ from functools import cached_property
 from math import gcd, prod
 from typing import NamedTuple
 
-from pacx.kernels.cupy_raw.plan.arguments import Layout, View, partials, pointer
+from pacx.kernels.cupy_raw.plan.arguments import NamedLayout, View, partials, pointer
 from pacx.kernels.cupy_raw.plan.bands import Band, Cover, Map, phase_taps
 from pacx.kernels.cupy_raw.plan.builder import BUSY_BLOCKS, Builder
 from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES, THREADS, WARP, WARPS, Argument, ceil_div
@@ -87,7 +87,7 @@ class Dense:
         grad_y: View,
         grad_x: View,
         grad_kernel: View,
-        grad_weight: Layout | None,
+        grad_weight: NamedLayout | None,
         add: bool,
     ) -> None:
         grad_y = grad_y.cropped(band.outputs)
@@ -109,7 +109,7 @@ class Dense:
         if grad_weight:
             self._grad_weight(band, kernel, grad_y, grad_weight)
 
-    def grad_bias(self, grad_y: View, result: Layout) -> None:
+    def grad_bias(self, grad_y: View, result: NamedLayout) -> None:
         builder = self.builder
         pixels = builder.problem.batch * prod(grad_y.size)
         splits = min(ceil_div(pixels, 8 * THREADS), ceil_div(4 * BUSY_BLOCKS, result.size))
@@ -118,7 +118,7 @@ class Dense:
         builder.launch("grad_bias", splits * result.size, arguments, Stored=builder.stored)
         builder.total(table, result)
 
-    def _grad_weight(self, band: Band, kernel: View, grad_y: View, result: Layout) -> None:
+    def _grad_weight(self, band: Band, kernel: View, grad_y: View, result: NamedLayout) -> None:
         rows, slabs, cover = self.output_rows, Split.of(self.inputs, WARP, 1), _pixels(band.map)
         column_tiles = ceil_div(prod(map(phase_taps, band.map.axes)) * slabs.pieces, WARPS)
         blocks = column_tiles * rows.pieces * self.groups * cover.phases
@@ -143,20 +143,20 @@ class Dense:
         self.builder.total(copies, result)
 
     @cached_property
-    def _by_output(self) -> Layout:
+    def _by_output(self) -> NamedLayout:
         sizes = (self.groups, self.outputs, self.inputs)
         strides = (self.outputs, self.group_stride, self.output_stride, self.input_stride)
         return self._pack(sizes, self.output_rows, self.input_slabs, strides)
 
     @cached_property
-    def _by_input(self) -> Layout:
+    def _by_input(self) -> NamedLayout:
         sizes = (self.groups * self.inputs // self.segment, self.segment, self.outputs)
         strides = (self.inputs, self.group_stride, self.input_stride, self.output_stride)
         return self._pack(sizes, self.input_rows, self.output_slabs, strides)
 
     def _pack(
         self, sizes: tuple[int, ...], rows: Split, slabs: Split, strides: tuple[int, ...]
-    ) -> Layout:
+    ) -> NamedLayout:
         builder, taps = self.builder, self.builder.problem.geometry.taps
         tiles = (rows.pieces, slabs.pieces, rows.size, slabs.size)
         packed = builder.scratch("packed weight", (sizes[0], taps, *tiles), self.operand)

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from pacx.kernels.cupy_raw.plan import affinity, tiles
-from pacx.kernels.cupy_raw.plan.arguments import ABSENT, Layout, View, partials, pointer
+from pacx.kernels.cupy_raw.plan.arguments import ABSENT, NamedLayout, View, partials, pointer
 from pacx.kernels.cupy_raw.plan.bands import Band, Map
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.schedule import WARPS
@@ -20,7 +20,7 @@ class Pooling(NamedTuple):
     channels: int  # of one head
     x: View
     mask: View
-    weight: Layout | None
+    weight: NamedLayout | None
 
     def can_fuse(self, mapping: Map) -> bool:
         """Whether `forward` from the guide would compute each K only once."""
@@ -43,7 +43,7 @@ class Pooling(NamedTuple):
         grad_y: View,
         grad_x: View,
         grad_kernel: View,
-        grad_weight: Layout | None,
+        grad_weight: NamedLayout | None,
         add: bool,
     ) -> None:
         builder, mask = self.builder, self.mask.cropped(band.inputs)

@@ -26,7 +26,7 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
-class Target(NamedTuple):
+class GpuTarget(NamedTuple):
     """What a plan depends on, beyond the call's shapes."""
 
     capability: int  # 90 for sm_90

@@ -10,8 +10,8 @@ from operator import or_
 
 from pacx.kernels.contract import Context
 from pacx.kernels.cupy_raw.plan import choice
-from pacx.kernels.cupy_raw.plan.arguments import Layout
-from pacx.kernels.cupy_raw.plan.schedule import VECTOR_BYTES, Schedule, Target
+from pacx.kernels.cupy_raw.plan.arguments import NamedLayout
+from pacx.kernels.cupy_raw.plan.schedule import VECTOR_BYTES, GpuTarget, Schedule
 from pacx.kernels.cupy_raw.run import source
 from pacx.spec.problem import Problem
 
@@ -27,8 +27,8 @@ class Plan:
     def __init__(
         self,
         problem: Problem,
-        layouts: Sequence[Layout],
-        target: Target,
+        layouts: Sequence[NamedLayout],
+        target: GpuTarget,
         load: Callable[[Schedule, Sequence[str]], Runner],
     ) -> None:
         self._problem, self._layouts, self._target, self._load = problem, layouts, target, load

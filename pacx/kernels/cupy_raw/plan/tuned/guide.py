@@ -7,7 +7,7 @@ is one output or, transposed, `up` x `up` of them: each tap is whole for just on
 from __future__ import annotations
 
 from pacx.kernels.cupy_raw.plan.affinity import parameter
-from pacx.kernels.cupy_raw.plan.arguments import Layout, partials
+from pacx.kernels.cupy_raw.plan.arguments import NamedLayout, partials
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.gradients import Gradient
 from pacx.kernels.cupy_raw.plan.schedule import (
@@ -57,13 +57,13 @@ class TunedGuide:
         self.numbers = {n.name: n.values for n in builder.problem.options.numbers}
         self._argument: Argument = ()
 
-    def stack(self, name: str, dtype: str, by_input: bool = False) -> Layout:
+    def stack(self, name: str, dtype: str, by_input: bool = False) -> NamedLayout:
         """Scratch memory for K or the slopes. `by_input`, a tap lies at the input that it reads."""
         rows, columns = self.geometry.input if by_input else self.cells
         shape = (self.geometry.taps, rows, pictures.rounded_up(columns, ROW_ALIGNMENT))
         return self.builder.scratch(name, (self.builder.problem.batch, *shape), dtype)
 
-    def adapt(self, dtype: str) -> Layout:
+    def adapt(self, dtype: str) -> NamedLayout:
         """K, which is zero at absent taps and beyond the outputs."""
         kernel = self.stack("kernel", dtype)
         tiles = self._tiles(self.cells)
@@ -71,7 +71,7 @@ class TunedGuide:
         return kernel
 
     def backward(
-        self, slopes: Layout, by_input: bool = False, kernel: Layout | None = None
+        self, slopes: NamedLayout, by_input: bool = False, kernel: NamedLayout | None = None
     ) -> None:
         """Writes the wanted gradients of the guide and its sigmas.
 
@@ -172,7 +172,7 @@ class TunedGuide:
         arguments = [tiles, self.argument(), *arguments]
         self.builder.launch(name, tiles.grid, arguments, every, shared, THREADS, **types)
 
-    def _subtract_mean(self, slopes: Layout, by_input: bool, kernel: Layout) -> None:
+    def _subtract_mean(self, slopes: NamedLayout, by_input: bool, kernel: NamedLayout) -> None:
         tiles = Tiles.over(self.builder.problem.batch, self.cells, WARPS)
         self.builder.launch(
             "subtract_mean_slope",
@@ -190,7 +190,7 @@ def unguided_constants() -> dict[str, int | Triple]:
     return {"DILATION": (1, 1, 1), "UP": 1, "PHASE": (0, 0, 0), "GUIDE_DEPTH": 1, **flags}
 
 
-def _tap_planes(stack: Layout) -> Argument:
+def _tap_planes(stack: NamedLayout) -> Argument:
     return (stack.address(), *stack.shape[2:])
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from pacx.kernels.cupy_raw.plan.arguments import Layout
+from pacx.kernels.cupy_raw.plan.arguments import NamedLayout
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES, WARP, Triple, ceil_div
 from pacx.kernels.cupy_raw.plan.tuned.pictures import rounded_up
@@ -116,7 +116,7 @@ class Access(NamedTuple):
 
     @classmethod
     def to(cls, builder: Builder, name: str) -> Access:
-        array: Layout | None = builder.arrays.get(name)
+        array: NamedLayout | None = builder.arrays.get(name)
         if array is None:
             return cls()
         item, channels = ITEM_BYTES[array.dtype], array.shape[1]

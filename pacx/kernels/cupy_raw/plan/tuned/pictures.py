@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pacx.kernels.cupy_raw.plan.arguments import Layout, pointer
+from pacx.kernels.cupy_raw.plan.arguments import NamedLayout, pointer
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES, WARP, Argument, ceil_div
 from pacx.spec.geometry import Shape
@@ -34,16 +34,16 @@ def rounded_up(count: int, size: int) -> int:
     return ceil_div(count, size) * size
 
 
-def _strides(array: Layout) -> Shape:
+def _strides(array: NamedLayout) -> Shape:
     """An axis of size one serves all."""
     return tuple([s * (n > 1) for n, s in zip(array.shape, array.strides, strict=True)])
 
 
-def picture(array: Layout | None) -> Argument:
+def picture(array: NamedLayout | None) -> Argument:
     return (*pointer(array), *_strides(array), *array.shape[2:]) if array else (0,) * 7
 
 
-def taps(array: Layout | None, window: Shape) -> Argument:
+def taps(array: NamedLayout | None, window: Shape) -> Argument:
     """Of `(N, H, *window, y, x)`, or of `(N, taps, y, x)`."""
     if array is None:
         return (0,) * 9
@@ -54,7 +54,7 @@ def taps(array: Layout | None, window: Shape) -> Argument:
     return (*pointer(array), *strides, *array.shape[-2:])
 
 
-def access(builder: Builder, array: Layout, run: int = 0, heads: int = 1) -> int:
+def access(builder: Builder, array: NamedLayout, run: int = 0, heads: int = 1) -> int:
     """How a patch meets the array. Along a row, `run` elements may move at once."""
     item, channel, row, column = _strides(array)
     cell = CELL_BYTES // ITEM_BYTES[array.dtype]

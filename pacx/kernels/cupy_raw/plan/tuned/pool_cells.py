@@ -10,7 +10,7 @@ from math import prod
 
 from pacx.affinity import Gaussian
 from pacx.kernels.cupy_raw.plan import cells
-from pacx.kernels.cupy_raw.plan.arguments import ABSENT, Layout, View
+from pacx.kernels.cupy_raw.plan.arguments import ABSENT, NamedLayout, View
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.cell_bands import CellBand
 from pacx.kernels.cupy_raw.plan.pool_cells import CellPooling
@@ -135,7 +135,7 @@ class TiledPooling(CellPooling):
         return self.builder.scratch("softmaxes", shape, "float64").view(2).stack()  # two floats
 
     def _has_vectors(self, *names: str) -> bool:
-        def is_in_units(array: Layout) -> bool:
+        def is_in_units(array: NamedLayout) -> bool:
             steps = zip(array.shape, array.strides, strict=True)
             others = [stride for a, (size, stride) in enumerate(steps) if a != 1 and size > 1]
             return array.strides[1] == 1 and all(stride % self.unit == 0 for stride in others)

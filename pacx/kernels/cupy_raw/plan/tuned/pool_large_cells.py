@@ -6,7 +6,7 @@ from math import prod
 
 from pacx.affinity import DotProduct
 from pacx.kernels.cupy_raw.plan.affinity import parameter
-from pacx.kernels.cupy_raw.plan.arguments import Layout, partials, pointer
+from pacx.kernels.cupy_raw.plan.arguments import NamedLayout, partials, pointer
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.cell_bands import CellBand
 from pacx.kernels.cupy_raw.plan.gradients import Gradient
@@ -98,7 +98,7 @@ class LargeCells:
         if table:
             builder.total(table, builder.arrays["grad_scale"])
 
-    def _tap_sums(self) -> Layout:
+    def _tap_sums(self) -> NamedLayout:
         """For so many slabs at a time that they are small beside `y`."""
         shape = (self.cells, self.geometry.taps, SIDE * sum(self.widths))
         least, most = self.builder.target.band_elements
@@ -124,7 +124,7 @@ class LargeCells:
         _, *axes = CellBand.whole(self.builder).argument()
         return (first, count, self.heads, *axes[len(axes) // 3 :])  # without the lifted axis
 
-    def _constants(self, result: Layout, grad_center: Layout | None) -> Constants:
+    def _constants(self, result: NamedLayout, grad_center: NamedLayout | None) -> Constants:
         center = self._access(self.builder.arrays["center"])
         if grad_center and self._access(grad_center) != center:
             center = 0
@@ -136,7 +136,7 @@ class LargeCells:
             "RESULT_ACCESS": self._access(result),
         }
 
-    def _access(self, array: Layout) -> int:
+    def _access(self, array: NamedLayout) -> int:
         """Outputs side by side move in pairs only if every cell has an even width."""
         across = self.geometry.axes[1]
         run = 0 if across.output % (2 * across.input) else 2

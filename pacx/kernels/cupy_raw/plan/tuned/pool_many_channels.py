@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pacx.kernels.cupy_raw.plan.arguments import Layout
+from pacx.kernels.cupy_raw.plan.arguments import NamedLayout
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.gradients import Gradient
 from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES, WARP, Triple, ceil_div
@@ -41,7 +41,7 @@ class Fit(NamedTuple):
 class Sweep:
     """The channels of `source` streamed past tiles of `own`."""
 
-    def __init__(self, builder: Builder, source: Layout, own: Layout, pad: Shape) -> None:
+    def __init__(self, builder: Builder, source: NamedLayout, own: NamedLayout, pad: Shape) -> None:
         self.builder, self.source, self.own, self.pad = builder, source, own, pad
         self.window, self.heads = builder.problem.geometry.window, builder.problem.heads
         self.channels = builder.problem.in_channels // self.heads
@@ -61,10 +61,10 @@ class Sweep:
         straddles = self.source_access == BY_CELLS and builder.target.shared_bytes >= ROOMY_CARD
         self.step = 16 if self.on_tensor_cores or straddles else 8
 
-    def pool(self, weights: TunedGuide | Layout, adjoint: bool = False) -> None:
+    def pool(self, weights: TunedGuide | NamedLayout, adjoint: bool = False) -> None:
         """Writes `own`."""
         guide = weights if isinstance(weights, TunedGuide) else None
-        kernel = weights if isinstance(weights, Layout) else None
+        kernel = weights if isinstance(weights, NamedLayout) else None
         fit = self._pool_fit(guide)
         tiles = Tiles.over(self.builder.problem.batch, self.own.shape[2:], fit.rows)
         shares = min(ENOUGH_BLOCKS // (tiles.blocks * self.heads), self.channels // SHORTEST_SHARE)
@@ -92,7 +92,7 @@ class Sweep:
             Stored=self.builder.stored,
         )
 
-    def grad_kernel(self, result: Layout, kernel: Layout | None) -> None:
+    def grad_kernel(self, result: NamedLayout, kernel: NamedLayout | None) -> None:
         """With `own` as the gradient of y. Given `kernel`, it writes the slopes instead."""
         problem, fit = self.builder.problem, self._grad_fit()
         tiles = Tiles.over(problem.batch, self.own.shape[2:], fit.rows)._replace(shares=self.heads)

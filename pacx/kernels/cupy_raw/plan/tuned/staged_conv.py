@@ -6,7 +6,7 @@ from functools import cached_property
 from math import prod
 
 from pacx.kernels.cupy_raw.plan import affinity
-from pacx.kernels.cupy_raw.plan.arguments import NULL, Layout, pointer
+from pacx.kernels.cupy_raw.plan.arguments import NULL, NamedLayout, pointer
 from pacx.kernels.cupy_raw.plan.builder import MAX_32_BIT_SIZE, Builder
 from pacx.kernels.cupy_raw.plan.conv import Dense, operand_type
 from pacx.kernels.cupy_raw.plan.gradients import Gradient
@@ -198,7 +198,7 @@ class StagedConv:
     def _grad_weight(self) -> Tiling | None:
         return staged_tiles.grad_weight(self._layer(ROW_ALIGNMENT))
 
-    def _launch_grad_input(self, kernel: Layout, sums: Layout | None) -> None:
+    def _launch_grad_input(self, kernel: NamedLayout, sums: NamedLayout | None) -> None:
         builder, arrays, tiling = self.builder, self.builder.arrays, self._grad_input
         assert tiling
         channels = (self.inputs, self.input_stride), (self.outputs, self.output_stride)
@@ -222,7 +222,7 @@ class StagedConv:
             sums.dtype if sums else "float32",
         )
 
-    def _launch_grad_weight(self, kernel: Layout) -> None:
+    def _launch_grad_weight(self, kernel: NamedLayout) -> None:
         builder, arrays, tiling = self.builder, self.builder.arrays, self._grad_weight
         assert tiling
         up, blocks = tiling.lattice.up, tiling.lattice.blocks(self.cells)
@@ -280,11 +280,11 @@ class StagedConv:
             Result=result,
         )
 
-    def _stack(self, name: str, dtype: str) -> Layout:
+    def _stack(self, name: str, dtype: str) -> NamedLayout:
         rows, pitch = self.cells[0], rounded_up(self.cells[1], ROW_ALIGNMENT)
         return self.builder.scratch(name, (self.batch, self.geometry.taps, rows, pitch), dtype)
 
-    def _kernel(self) -> Layout:
+    def _kernel(self) -> NamedLayout:
         """K by cell, in x's dtype."""
         if self.guide:
             return self.guide.adapt(self.builder.stored)
@@ -319,7 +319,7 @@ class StagedConv:
         return pointer(packed)
 
 
-def _by_cell(stack: Layout | None) -> Argument:
+def _by_cell(stack: NamedLayout | None) -> Argument:
     return (stack.address(), *stack.shape[2:]) if stack else NULL * 3
 
 

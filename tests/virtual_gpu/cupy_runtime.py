@@ -60,7 +60,8 @@ def pointer_attributes(pointer):
 
 
 def device_properties(device):
-    keys = {"multiProcessorCount": 16, "l2CacheSize": 38, "major": 75, "minor": 76}
+    keys = {"maxThreadsPerBlock": 1, "sharedMemPerBlock": 8, "warpSize": 10}
+    keys |= {"multiProcessorCount": 16, "l2CacheSize": 38, "major": 75, "minor": 76}
     found = {name: ask("cuDeviceGetAttribute", key, device) for name, key in keys.items()}
     return found | {"name": b"Virtual GPU", "totalGlobalMem": get("cuMemGetInfo", SCRAP)}
 

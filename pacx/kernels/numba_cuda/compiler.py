@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,9 +25,19 @@ def _import_numba_cuda() -> Any:
     return package
 
 
+class _Exported:
+    """The successor's own arrays claim to be contiguous when they are broadcast."""
+
+    def __init__(self, interface: dict[str, Any]) -> None:
+        self.__cuda_array_interface__ = interface
+
+
 cuda: Any
+kernel_argument: Callable[[dict[str, Any]], Any]  # from a `__cuda_array_interface__`
 if importlib.util.find_spec("numba_cuda"):
     cuda, typeof = _import_numba_cuda(), importlib.import_module("numba").typeof
+    kernel_argument = partial(cuda.from_cuda_array_interface, sync=False)
 else:
     cuda = importlib.import_module("numba_cuda_mlir.cuda")
-    typeof = cuda.typeof
+    typeof = importlib.import_module("numba_cuda_mlir.numba_cuda.typing.typeof").typeof
+    kernel_argument = _Exported

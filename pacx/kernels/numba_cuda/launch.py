@@ -12,7 +12,7 @@ from pacx.kernels import driver
 from pacx.kernels.contract import Buffer, Context
 from pacx.kernels.numba_cuda import basic, builder
 from pacx.kernels.numba_cuda.builder import THREADS_PER_BLOCK, Launch, Schedule
-from pacx.kernels.numba_cuda.compiler import cuda, typeof
+from pacx.kernels.numba_cuda.compiler import cuda, kernel_argument, typeof
 from pacx.kernels.numba_cuda.views import View
 
 _compiled: dict[tuple[Any, ...], Any] = {}
@@ -69,7 +69,7 @@ def _run(launches: Iterable[Launch], addresses: Sequence[int], context: Context)
             "strides": tuple([stride * dtype.itemsize for stride in view.strides]),
             "typestr": dtype.str,
         }
-        return cuda.from_cuda_array_interface(interface, sync=False)
+        return kernel_argument(interface)
 
     with driver.entered(context.device.ordinal):
         queue = cuda.external_stream(context.stream)

@@ -3,9 +3,9 @@
     pip install ".[torch,demo]" transformers
     python examples/upsample_features.py [PHOTO]
 
-It downloads facebook/dinov2-small, about 90 MB. The model gives one vector for each patch of 14 x 14
-pixels. Each pixel then takes a mean of the nearby patches, weighted by how close they are and by
-how much their colour resembles its own.
+It downloads facebook/dinov2-small, about 90 MB. The model gives one vector for each patch of
+14 x 14 pixels. Each pixel then takes a mean of the nearby patches, weighted by how close they are
+and by how much their colour resembles its own.
 
 The features' edges come to follow the photograph's. That does not show that they are better for any
 task: colour is all that this guide knows.

@@ -17,7 +17,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 docs: .venv/installed-dev
-	$(BIN)/mkdocs build
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/site
 
 bench: .venv/installed-dev
 	$(BIN)/pacx bench

@@ -150,7 +150,7 @@ class StagedConv:
         elif "bias" in wanted:
             grad_y, grad_bias = self.builder.view("grad_y"), self.builder.arrays["grad_bias"]
             Dense(self.builder).grad_bias(grad_y, grad_bias)
-        sums = self._stack("grad_kernel", self._slope_dtype()) if self.wants_kernel else None
+        sums = self._stack("slopes", self._slope_dtype()) if self.wants_kernel else None
         if sums or "x" in wanted:
             self._launch_grad_input(kernel, sums)
         if sums and self.guide:
@@ -349,7 +349,7 @@ VARIANT = Variant(
         ),
         Sample(
             "conv",
-            {"x": (1, 9, 30, 41), "kernel": (1, 1, 3, 3, 30, 41), "weight": (9, 9, 3, 3)},
+            {"x": (2, 9, 30, 41), "kernel": (1, 1, 3, 3, 30, 41), "weight": (9, 9, 3, 3)},
             {"padding": "same", "dilation": 4},
             ("bfloat16",),
             channels_last=True,

@@ -195,7 +195,7 @@ class _Pooling:
         frame = (*radixes, *geometry.input, *geometry.output, *padding)
         numbers = {numbers.name: numbers.values for numbers in problem.options.numbers}
         sigma = () if "sigma" in builder.arrays else numbers.get("sigma", (1.0,))
-        shared = {
+        shared: Constants = {
             "CHANNELS": self.channels,
             "GUIDE_CHANNELS": self.guide_channels,
             "WINDOW": window,

@@ -138,27 +138,30 @@ def any_weights_are_large(retune):
 
 @pytest.mark.usefixtures("any_weights_are_large")
 @given(calls(functions=[pacx.conv, pacx.conv_transpose], largest=(30, 6, 2), windows=None))
-def test_input_channels_shared_among_threads(call):
+def test_channels_shared_among_threads(call):
     function, arguments = call
     if function is pacx.conv:  # with more outputs than taps, K is stored
         arguments["weight"] = np.repeat(arguments["weight"], 8, axis=0) / 4
     else:
         arguments["weight"] = np.repeat(arguments["weight"], 8, axis=1) / 4
+    arguments["x"] = np.repeat(arguments["x"], 12, axis=1) / 3
+    arguments["weight"] = np.repeat(arguments["weight"], 12, axis=int(function is pacx.conv))
     if arguments["bias"] is not None:
         arguments["bias"] = np.repeat(arguments["bias"], 8)
     compare_between_guard_pages(function, arguments)
 
 
-def large_weights():
-    x, guide, weight, bias = noise((1, 256, 7, 7), (1, 3, 7, 7), (80, 256, 3, 3), (80,))
+def large_weights(side=7):
+    x, guide = noise((1, 256, side, side), (1, 3, side, side))
+    weight, bias = noise((80, 256, 3, 3), (80,))
     return {"x": x, "guide": guide, "weight": weight, "bias": bias, "padding": 1}
 
 
 def test_large_weights_on_a_small_picture_keep_many_threads_busy(plans):
     compare_between_guard_pages(pacx.conv, large_weights())
-    longest = max(plans[-1].program.steps, key=lambda step: step.items * step.item_cycles)
-    assert longest.is_threaded
-    assert min(longest.items, longest.slots) == 16
+    for plan, parts in zip(plans, (5, 16), strict=True):
+        longest = max(plan.program.steps, key=lambda step: step.items * step.item_cycles)
+        assert (longest.is_threaded, longest.items, longest.slots) == (True, parts, 0)
 
 
 def convolution(transposed=False):
@@ -188,6 +191,7 @@ def biased_attention():
         (pacx.conv, convolution),
         (pacx.conv_transpose, lambda: convolution(transposed=True)),
         (pacx.conv, large_weights),
+        (pacx.conv, lambda: large_weights(side=60)),
         (pacx.pool, bilateral),
         (pacx.pool, biased_attention),
     ],

@@ -92,6 +92,7 @@ class Windows(Record):
     pad: int
     dilation: int
     last_start: int  # with the border "shift", the furthest position of a first tap; else -1
+    placed: int  # the origin that the two tables below were last made for, or -1
     starts: Integers  # for each output of the block in hand, its first tap's cell
     drifts: Reals  # and its middle tap's spatial offset
 
@@ -175,7 +176,7 @@ class Pair(Record):
     offset: int  # the same in cells
     index: int
     ring_start: int
-    ring_rows: int
+    ring_end: int
 
 
 class Link(Record):
@@ -183,7 +184,6 @@ class Link(Record):
 
     ring: int
     cell: int
-    neighbour: int
     pair: Pointer[Pair]
 
 
@@ -199,7 +199,7 @@ class Pairs(Record):
     count: int
     row_pitch: int  # in the ring
     ring_size: int
-    cursors: Integers  # each pair's current row of its ring
+    cursors: Integers  # where each pair's current row starts
     links: Pointer[Link]
     link_count: int
     terms: Pointer[Term]
@@ -336,6 +336,7 @@ class Job(Record):
     wants_kernel: int  # K's gradient is needed
     scores_by_products: int  # the guide and the center go through boxes, not planes
     fold: int
+    phases_share_inputs: int
 
     scales: Reals  # the affinity's own, for each guide channel
     falloff: Reals  # the same for each tap
@@ -374,6 +375,11 @@ class Job(Record):
     slot: int
     first_chunk: int
     last_chunk: int
+    first_output: int  # forward convolution does these outputs of each group
+    outputs: int
+    holds_inputs: int  # an earlier sweep of the block has packed the guide and the mask,
+    holds_x: int  # and x,
+    holds_grad_y: int  # and the first chunk's rows of grad_y
     tiles: Integers  # each one's cell in the input's planes
     tile_count: int
     taps: Pointer[Tap]
@@ -387,7 +393,11 @@ class Origins(Record):
 
 
 class Wave(Record):
-    """Blocks of which no two add to the same element, so that they may run at once."""
+    """Work in which no two items add to the same element, so that they may run at once.
+
+    The items are blocks. Or they are parts of the channels, each of which goes through the blocks
+    `first_block:last_block` in order: forward of the outputs, backward of the inputs.
+    """
 
     job: Pointer[Job]
     in_scratch: Integers  # the job's words that count from the start of a thread's scratch
@@ -395,8 +405,10 @@ class Wave(Record):
     z: Origins
     y: Origins
     x: Origins
-    blocks: int
-    parts: int  # into which the chunks are divided, each of which goes through every block
+    input_parts: int
+    output_part: int  # the outputs of one, or 0
+    first_block: int
+    last_block: int
 
 
 class Task(Record):

@@ -40,9 +40,13 @@ def has_moving_offsets(problem: Problem) -> bool:
 
 
 def forward(problem: Problem) -> Stages:
+    all_count = not problem.masked and problem.geometry.border != "absent"
+    stages: Stages = {
+        "affinities": softmax if all_count and problem.options.normalize else exponentiate
+    }
     if problem.guide_channels and has_moving_offsets(problem):
-        return {"add_falloff": add_falloff, "affinities": exponentiate}
-    return {"affinities": exponentiate}
+        stages["add_falloff"] = add_falloff
+    return stages
 
 
 def backward(problem: Problem) -> Stages:
@@ -109,24 +113,39 @@ def add_falloff(job: Job, tile: int, head: int) -> None:
         store(rows, t * job.tap_pitch, fma(squares, -0.5, load(rows, t * job.tap_pitch)))
 
 
-def exponentiate(job: Job, tile: int, head: int) -> None:
-    """`A = exp(exponent - top)`. If normalising, `top` is the largest exponent that counts."""
+@inlined
+def _exponentiate(job: Job, tile: int, head: int, normalize: bool, is_masked: bool) -> None:
     rows = kernel_rows(job, job.planes.kernel, tile, head)
     masks = job.planes.mask + job.tiles[tile]
     top = total = splat(job, 0)
-    if job.normalize:
+    if normalize:
         top = splat(job, -largest(job))
         for t in range(job.tap_count):
-            mask = load(masks, job.taps[t].x_offset)
-            top = at_least(top, where(mask, load(rows, t * job.tap_pitch), -inf))
+            exponent = load(rows, t * job.tap_pitch)
+            if is_masked:
+                exponent = where(load(masks, job.taps[t].x_offset), exponent, -inf)
+            top = at_least(top, exponent)
     for t in range(job.tap_count):
-        power = at_most((load(rows, t * job.tap_pitch) - top) * (1 / LN2), max_exponent(job))
-        mask = load(masks, job.taps[t].x_offset)
-        affinity = where(mask, exp2(power) * mask, 0)
+        affinity = (load(rows, t * job.tap_pitch) - top) * (1 / LN2)
+        if is_masked:  # only then can it be above zero
+            mask = load(masks, job.taps[t].x_offset)
+            affinity = where(mask, exp2(at_most(affinity, max_exponent(job))) * mask, 0)
+        else:
+            affinity = exp2(affinity)
         store(rows, t * job.tap_pitch, affinity)
         total += affinity
-    if job.normalize:
+    if normalize:
         store(job.planes.divisor, 0, total)
+
+
+def exponentiate(job: Job, tile: int, head: int) -> None:
+    """`A = exp(exponent - top)`. If normalising, `top` is the largest exponent that counts."""
+    _exponentiate(job, tile, head, job.normalize != 0, True)
+
+
+def softmax(job: Job, tile: int, head: int) -> None:
+    """The same, normalised, where every tap counts."""
+    _exponentiate(job, tile, head, True, False)
 
 
 def slopes(job: Job, tile: int, head: int) -> None:

@@ -71,7 +71,7 @@ def pull_back(job: Job, tile: int, head: int) -> None:
 
 @inlined
 def _link_row(job: Job, link: Link, length: int, guides: int, one_scale: bool) -> None:
-    z, f = job.planes.guide + link.cell, job.planes.guide + link.neighbour
+    z, f = job.planes.guide + link.cell, job.planes.guide + (link.cell + link.pair[0].offset)
     row, falloff = job.planes.ring + link.ring, splat(job, -job.falloff[link.pair[0].index])
     first_scale, pitch = splat(job, job.scales[0]), job.guide_pitch
     for i in range(0, length, lanes(job)):

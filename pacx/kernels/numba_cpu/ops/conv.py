@@ -59,8 +59,8 @@ def convolve(job: Job, tile: int, first: int, count: int) -> None:
                 for c in range(max(0, low), min(count, low + per_head)):
                     store(panel, rows * width, k * load(x, c * job.x_pitch))
                     rows += 1
-        w = weights.arranged + _weight_row(job, first, count, start)
-        multiply_tile(y, y_pitch, w, 1, weights.pitch, panel, width, job.group_out, rows, True)
+        w = weights.arranged + (_weight_row(job, first, count, start) + job.first_output)
+        multiply_tile(y, y_pitch, w, 1, weights.pitch, panel, width, job.outputs, rows, True)
 
 
 def convolve_deep(job: Job, tile: int, first: int, count: int) -> None:
@@ -71,10 +71,10 @@ def convolve_deep(job: Job, tile: int, first: int, count: int) -> None:
     y, y_pitch, step = job.planes.y + tile * lanes(job), job.output_spans.pitch, job.weights.pitch
     first_tap, end = _reaching_taps(job, tile)
     for t in range(first_tap, end):
-        w = job.weights.arranged + _weight_row(job, first, count, t)
+        w = job.weights.arranged + (_weight_row(job, first, count, t) + job.first_output)
         x = job.planes.x + (job.tiles[tile] + job.taps[t].x_offset)
         k = kernel_rows(job, job.planes.kernel, tile, 0) + t * job.tap_pitch
-        multiply_tile(y, y_pitch, w, 1, step, x, job.x_pitch, job.group_out, count, k)
+        multiply_tile(y, y_pitch, w, 1, step, x, job.x_pitch, job.outputs, count, k)
 
 
 @inlined
@@ -101,7 +101,7 @@ def transpose_grad_y(job: Job) -> None:
     """The weights' gradient wants each pixel's output channels side by side."""
     spans, to = job.output_spans, job.planes.grad_y_transposed
     pitch, outputs = job.weights.pitch, job.group_out
-    transpose(to, pitch, job.planes.grad_y, spans.pitch, outputs, spans.cells, False)
+    transpose(to, pitch, job.planes.grad_y, spans.pitch, outputs, spans.cells, False, False)
 
 
 @inlined

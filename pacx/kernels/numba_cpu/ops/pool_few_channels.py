@@ -15,7 +15,7 @@ With `u = grad_y / divisor` and `v = sum(c) u * y` (`grad_y` and zero, if not no
 from __future__ import annotations
 
 from pacx.kernels.numba_cpu.jit import inlined
-from pacx.kernels.numba_cpu.job import Axis, Job, Pair
+from pacx.kernels.numba_cpu.job import Axis, Job
 from pacx.kernels.numba_cpu.pack.spans import clear_ahead
 from pacx.kernels.numba_cpu.pack.staging import move
 from pacx.kernels.numba_cpu.simd.memory import fill
@@ -52,37 +52,41 @@ def _present_cells(job: Job, axis: Axis) -> tuple[int, int]:
 
 
 @inlined
-def _add_term(job: Job, pair: Pair, row: int, column: int, neighbour: int) -> None:
-    term = job.pairs.terms[job.pairs.term_count]
-    term.ring, term.neighbour = pair.ring_start + row * job.pairs.row_pitch + column, neighbour
-    job.pairs.term_count += 1
+def _within(position: int, cells: tuple[int, int]) -> tuple[int, int]:
+    """The range of offsets that lead from this position into a range of cells."""
+    return cells[0] - position, cells[1] - position
 
 
 def list_links(job: Job, z: int, y: int, cell: int) -> None:
     """The links that start in this row and, if it is one of outputs, its terms."""
-    pairs, is_output = job.pairs, _is_output(job, z, y)
-    (low_z, high_z), (low_y, high_y) = (
-        _present_cells(job, job.axis_z),
-        _present_cells(job, job.axis_y),
-    )
-    is_present = low_z <= z < high_z and low_y <= y < high_y
-    pairs.link_count = pairs.term_count = 0
+    pairs, axis_z, axis_y, is_output = job.pairs, job.axis_z, job.axis_y, _is_output(job, z, y)
+    table, cursors, pitch = pairs.table, pairs.cursors, pairs.row_pitch
+    low_z, high_z = _within(z, _present_cells(job, axis_z))
+    low_y, high_y = _within(y, _present_cells(job, axis_y))
+    # A link's other end must be present; from a row around the block it must be an output.
+    near_z, far_z, near_y, far_y = low_z, high_z, low_y, high_y
+    if not is_output:
+        near_z, far_z = _within(z, (_radius(axis_z), _radius(axis_z) + axis_z.extent))
+        near_y, far_y = _within(y, (_radius(axis_y), _radius(axis_y) + axis_y.extent))
+    if not (low_z <= 0 < high_z and low_y <= 0 < high_y):
+        far_z = near_z
+    links, terms, link_count, term_count = pairs.links, pairs.terms, 0, 0
     for i in range(pairs.count):
-        pair, row = pairs.table[i], pairs.cursors[i]
-        oldest = row + 1 if row + 1 < pair.ring_rows else 0
-        pairs.cursors[i] = oldest
+        pair, row = table[i], cursors[i]
+        dz, dy, dx, offset = pair.z, pair.y, pair.x, pair.offset
+        cursors[i] = oldest = row + pitch if row + pitch < pair.ring_end else pair.ring_start
         # A link starts far enough to the left to hold the mirrored taps of the first outputs.
-        lead = max(pair.x, 0)
-        reaches = is_present and z + pair.z < high_z and low_y <= y + pair.y < high_y
-        if reaches and (is_output or _is_output(job, z + pair.z, y + pair.y)):
-            link = pairs.links[pairs.link_count]
-            link.ring, link.pair = pair.ring_start + row * pairs.row_pitch, pairs.table + i
-            link.cell, link.neighbour = cell - lead, cell - lead + pair.offset
-            pairs.link_count += 1
-            if is_output:
-                _add_term(job, pair, row, lead, cell + pair.offset)
-        if is_output and i > 0 and low_z <= z - pair.z and low_y <= y - pair.y < high_y:
-            _add_term(job, pair, oldest, lead - pair.x, cell - pair.offset)
+        lead = max(dx, 0)
+        if near_z <= dz < far_z and near_y <= dy < far_y:
+            link, term = links[link_count], terms[term_count]
+            link.ring, link.cell, link.pair = row, cell - lead, table + i
+            term.ring, term.neighbour = row + lead, cell + offset
+            link_count, term_count = link_count + 1, term_count + 1
+        if i > 0 and low_z <= -dz and low_y <= -dy < high_y:
+            term = terms[term_count]
+            term.ring, term.neighbour = oldest + lead - dx, cell - offset
+            term_count += 1
+    pairs.link_count, pairs.term_count = link_count, term_count
 
 
 @inlined
@@ -137,7 +141,8 @@ def pair_slopes(job: Job, length: int) -> None:
         link = job.pairs.links[index]
         row = job.planes.ring + link.ring
         for i in range(0, length, lanes(job)):
-            p, q = link.cell + i, link.neighbour + i
+            p = link.cell + i
+            q = p + link.pair[0].offset
             there = fma(load(u, p), load(x, q), -load(v, p))
             back = fma(load(u, q), load(x, p), -load(v, q))
             for c in range(1, job.in_channels):
@@ -151,7 +156,7 @@ def sweep_rows(job: Job, inputs: Reals, normalize: int) -> None:
     move(job, job.planes.guide, job.guide_spans, job.guide, 0, job.guide_channels)
     move(job, job.planes.x, job.x_spans, job.x, 0, job.in_channels)
     for i in range(job.pairs.count):
-        job.pairs.cursors[i] = 0
+        job.pairs.cursors[i] = job.pairs.table[i].ring_start
     length, span = x.extent + _radius(x), 0
     for depth in range(_radius(z) + z.extent):
         for height in range(y.length):

@@ -26,7 +26,7 @@ def _cell_of(job: Job, lane: int) -> int:
     return job.tiles[lane // lanes(job)] + lane % lanes(job)
 
 
-def pool_four(job: Job, lane: int, y: Reals) -> None:
+def pool_four(job: Job, lane: int, y: Reals, y_pitch: int) -> None:
     """`y[j, c] = sum(t) K[t, lane + j] * x[c, t]` for four neighbouring outputs `j`."""
     width = lanes(job)
     cells, k = job.planes.x + _cell_of(job, lane) * width, job.planes.kernel + lane
@@ -37,12 +37,12 @@ def pool_four(job: Job, lane: int, y: Reals) -> None:
         sum2, sum3 = fma(k[2], load(x, 2 * width), sum2), fma(k[3], load(x, 3 * width), sum3)
         k += job.tap_pitch
     store(y, 0, sum0)
-    store(y, width, sum1)
-    store(y, 2 * width, sum2)
-    store(y, 3 * width, sum3)
+    store(y, y_pitch, sum1)
+    store(y, 2 * y_pitch, sum2)
+    store(y, 3 * y_pitch, sum3)
 
 
-def pool_four_sliding(job: Job, lane: int, y: Reals) -> None:
+def pool_four_sliding(job: Job, lane: int, y: Reals, y_pitch: int) -> None:
     """The same where a row of taps is three or more cells side by side.
 
     Column `i` of such a row is tap `i - j` of output `j`, so one load serves up to four outputs.
@@ -71,9 +71,9 @@ def pool_four_sliding(job: Job, lane: int, y: Reals) -> None:
         sum2, sum3 = fma(k[back + 1], x, sum2), fma(k[2 * back + 1], x, sum3)
         sum3 = fma(k[back + 2], load(row, (window + 2) * width), sum3)
     store(y, 0, sum0)
-    store(y, width, sum1)
-    store(y, 2 * width, sum2)
-    store(y, 3 * width, sum3)
+    store(y, y_pitch, sum1)
+    store(y, 2 * y_pitch, sum2)
+    store(y, 3 * y_pitch, sum3)
 
 
 @inlined
@@ -113,15 +113,17 @@ def pool_span(job: Job, index: int, unread: int, halo: int, first: int, count: i
     )
     for start in range(0, span.length, width):
         size = min(width, span.length - start)
+        to = pixels + start * step
+        is_in_place = job.y.c == 1 and count == width and size % 4 == 0
+        y, pitch = (to, step) if is_in_place else (panel, width)
         for j in range(0, size, 4):
-            call(job.stages.pool_four, job, span.cell + start + j, panel + j * width)
+            call(job.stages.pool_four, job, span.cell + start + j, y + j * pitch, pitch)
             _ask(wishes[0], turn)
             _ask(wishes[1], turn)
             _ask(wishes[2], turn)
             turn += 1
-        call(
-            job.stages.write_channels, panel, width, job.y, pixels + start * step, step, size, count
-        )
+        if not is_in_place:
+            call(job.stages.write_channels, panel, width, job.y, to, step, size, count)
 
 
 def forward(job: Job) -> None:

@@ -26,7 +26,8 @@ def _outputs_of(job: Job, first: int, count: int) -> tuple[int, int, bool, bool]
     if job.is_pool:
         return first, count, True, True
     group, within = first // job.group_in, first % job.group_in
-    return group * job.group_out, job.group_out, within == 0, within + count == job.group_in
+    first_output = group * job.group_out + job.first_output
+    return first_output, job.outputs, within == 0, within + count == job.group_in
 
 
 @inlined
@@ -46,6 +47,13 @@ def open_block(job: Job) -> None:
 
 
 @inlined
+def _read_x(job: Job, first: int, count: int) -> None:
+    if not job.holds_x:
+        read_input(job, job.planes.x, job.x_spans, job.x, first, count)
+        call(job.stages.drop_masked, job, job.planes.x, count)
+
+
+@inlined
 def make_kernel(job: Job, tile: int) -> None:
     for head in range(job.heads):
         call(job.stages.make_kernel, job, tile, head)
@@ -58,8 +66,7 @@ def forward(job: Job) -> None:
     for chunk in range(job.last_chunk):
         first, count = chunk_channels(job, chunk)
         first_output, outputs, opens, closes = _outputs_of(job, first, count)
-        read_input(job, planes.x, job.x_spans, job.x, first, count)
-        call(stages.drop_masked, job, planes.x, count)
+        _read_x(job, first, count)
         if opens:
             for o in range(outputs):
                 bias = element(job.bias, first_output + o) if job.bias.address else 0.0
@@ -120,13 +127,12 @@ def backward(job: Job) -> None:
     for chunk in range(job.first_chunk, job.last_chunk):
         first, count = chunk_channels(job, chunk)
         first_output, outputs, opens, _ = _outputs_of(job, first, count)
-        if opens or chunk == job.first_chunk:
+        if opens or (chunk == job.first_chunk and not job.holds_grad_y):
             move(job, planes.grad_y, job.output_spans, job.grad_y, first_output, outputs)
             call(stages.transpose_grad_y, job)
         if opens:
             call(stages.sum_bias, job, first_output, outputs)
-        read_input(job, planes.x, spans, job.x, first, count)
-        call(stages.drop_masked, job, planes.x, count)
+        _read_x(job, first, count)
         if job.grad_x.address:
             fill(planes.grad_x, count * job.x_pitch, 0)
         coming = _next_count(job, chunk)

@@ -23,19 +23,32 @@ def run_blocks(wave: Wave, task: Task) -> None:
     job: Job = copy_record(task.scratch, wave.job[0])
     for i in range(wave.in_scratch_count):
         task.scratch[wave.in_scratch[i]] += address_of(task.scratch)
-    job.slot = task.slot
     z, y, x = job.axis_z, job.axis_y, job.axis_x
+    first_block, last_block, first_part, last_part = task.first, task.last, 0, 1
+    if wave.last_block:
+        first_block, last_block = wave.first_block, wave.last_block
+    if wave.input_parts > 1:
+        first_part, last_part = task.first, task.last
+    if wave.output_part:
+        job.first_output = task.first * wave.output_part
+        job.outputs = min(job.group_out, task.last * wave.output_part) - job.first_output
     chunks = job.in_channels // job.group_in * job.group_chunks
-    for item in range(task.first, task.last):
-        part, block = item // wave.blocks, item % wave.blocks
-        job.first_chunk = chunks * part // wave.parts
-        job.last_chunk = chunks * (part + 1) // wave.parts
+    for block in range(first_block, last_block):
         plane = _take_origin(y, wave.y, _take_origin(x, wave.x, block))
-        job.sample = _take_origin(z, wave.z, plane)
+        job.sample, job.holds_inputs, job.holds_x = _take_origin(z, wave.z, plane), 0, 0
         for index in range(z.phases * y.phases * x.phases):
             _take_phase(z, _take_phase(y, _take_phase(x, index)))
-            if z.extent * y.extent * x.extent > 0:
-                _sweep_phase(job, index)
+            if z.extent * y.extent * x.extent == 0:
+                continue
+            _open_phase(job, index)
+            for part in range(first_part, last_part):
+                job.slot = part if wave.input_parts > 1 else task.slot
+                job.first_chunk = chunks * part // wave.input_parts
+                job.last_chunk = chunks * (part + 1) // wave.input_parts
+                job.holds_grad_y = part > first_part
+                call(job.stages.sweep, job)
+                job.holds_inputs = job.phases_share_inputs
+                job.holds_x = job.phases_share_inputs and chunks == 1
 
 
 @inlined
@@ -58,16 +71,16 @@ def _take_phase(axis: Axis, index: int) -> int:
 
 
 @inlined
-def _sweep_phase(job: Job, index: int) -> None:
+def _open_phase(job: Job, index: int) -> None:
     phase, z, y, x = job.phases[index], job.axis_z, job.axis_y, job.axis_x
     job.first_tap, job.tap_count = phase.first_tap, phase.tap_count
     job.taps = job.tap_table + phase.first_tap
     call(job.stages.list_outputs, job)
     call(job.stages.list_centers, job)
-    call(job.stages.list_inputs, job, job.x_spans, z.x, y.x, x.x)
-    if job.guide_channels:
-        call(job.stages.list_inputs, job, job.guide_spans, z.guide, y.guide, x.guide)
-    call(job.stages.sweep, job)
+    if not job.holds_inputs:
+        call(job.stages.list_inputs, job, job.x_spans, z.x, y.x, x.x)
+        if job.guide_channels:
+            call(job.stages.list_inputs, job, job.guide_spans, z.guide, y.guide, x.guide)
 
 
 def list_outputs(job: Job) -> None:

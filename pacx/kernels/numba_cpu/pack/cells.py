@@ -41,19 +41,29 @@ def _place_windows(axis: Axis) -> None:
         windows.drifts[j] = (middle - q * windows.slope - windows.intercept) / windows.divisor
 
 
-def list_outputs(job: Job) -> None:
-    """Each row of outputs has tiles of its own. Its spare lanes repeat its last window."""
-    z, y, x, spans, width = job.axis_z, job.axis_y, job.axis_x, job.output_spans, lanes(job)
-    for axis in (z, y, x):
-        _place_windows(axis)
-    starts = x.windows.starts
-    for j in range(x.extent, job.expanded_row):
-        starts[j], x.windows.drifts[j] = starts[x.extent - 1], 0
+@inlined
+def _list_picks(job: Job) -> None:
+    """How far each lane's window is past the first of its register. Spare lanes repeat the last."""
+    windows, extent = job.axis_x.windows, job.axis_x.extent
+    for j in range(extent, job.expanded_row):
+        windows.starts[j], windows.drifts[j] = windows.starts[extent - 1], 0
     job.can_pick = 1
     for j in range(job.expanded_row):
-        job.planes.picks[j] = apart = starts[j] - starts[j - j % register_lanes(job)]
+        apart = windows.starts[j] - windows.starts[j - j % register_lanes(job)]
+        job.planes.picks[j] = apart
         if not 0 <= apart < register_lanes(job):
             job.can_pick = 0
+
+
+def list_outputs(job: Job) -> None:
+    """Each row of outputs has tiles of its own."""
+    z, y, x, spans, width = job.axis_z, job.axis_y, job.axis_x, job.output_spans, lanes(job)
+    for axis in (z, y, x):
+        if axis.windows.placed != axis.origin:
+            _place_windows(axis)
+    if x.windows.placed != x.origin:
+        _list_picks(job)
+    z.windows.placed, y.windows.placed, x.windows.placed = z.origin, y.origin, x.origin
     count = spans.count = 0
     for i in range(z.extent):
         for j in range(y.extent):

@@ -10,13 +10,17 @@ from pacx.kernels.numba_cpu.job import Image, Spans
 from pacx.kernels.numba_cpu.pack.spans import transpose
 from pacx.kernels.numba_cpu.simd.memory import add_row, fill, read_row, write_row
 from pacx.kernels.numba_cpu.simd.pointers import Reals
+from pacx.kernels.numba_cpu.simd.tiles import lanes, load, store
 
 
 def read_channels(
     rows: Reals, pitch: int, image: Image, pixels: Reals, step: int, length: int, count: int
 ) -> None:
     if step == 1:
-        transpose(rows, pitch, pixels, image.c, count, length, False)
+        transpose(rows, pitch, pixels, image.c, count, length, False, False)
+    elif image.c == 1 and count == lanes(rows):
+        for j in range(length):
+            store(rows, j * pitch, load(pixels, j * step))
     else:
         for j in range(length):
             read_row(rows + j * pitch, pixels + j * step, image.c, count)
@@ -26,7 +30,7 @@ def write_channels(
     rows: Reals, pitch: int, image: Image, pixels: Reals, step: int, length: int, count: int
 ) -> None:
     if step == 1:
-        transpose(pixels, image.c, rows, pitch, length, count, False)
+        transpose(pixels, image.c, rows, pitch, length, count, True, False)
     else:
         for j in range(length):
             write_row(rows + j * pitch, pixels + j * step, image.c, count)
@@ -36,7 +40,7 @@ def add_channels(
     rows: Reals, pitch: int, image: Image, pixels: Reals, step: int, length: int, count: int
 ) -> None:
     if step == 1:
-        transpose(pixels, image.c, rows, pitch, length, count, True)
+        transpose(pixels, image.c, rows, pitch, length, count, True, True)
     else:
         for j in range(length):
             add_row(rows + j * pitch, pixels + j * step, image.c, count)

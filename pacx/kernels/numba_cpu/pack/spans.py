@@ -106,15 +106,28 @@ def add_totals(planes: Reals, spans: Spans, image: Image, start: int, channels: 
 
 @inlined
 def transpose(
-    to: Reals, to_pitch: int, source: Reals, pitch: int, rows: int, columns: int, add: bool
+    to: Reals,
+    to_pitch: int,
+    source: Reals,
+    pitch: int,
+    rows: int,
+    columns: int,
+    writes_image: bool,
+    add: bool,
 ) -> None:
-    """`to[c, r] (+)= source[r, c]`. Where it can, a last square overlaps the one before it."""
+    """`to[c, r] (+)= source[r, c]`. Where it can, a last square overlaps the one before it.
+
+    It goes along the rows of whichever side is the caller's image: that one's pitch is often a
+    power of two, and a cache keeps only a few lines that lie so far apart.
+    """
     width = register_lanes(to)
     overlaps = not add and min(rows, columns) >= width
-    for row in range(0, rows, width):
-        r = min(row, rows - width) if overlaps else row
-        for column in range(0, columns, width):
-            c = min(column, columns - width) if overlaps else column
+    outer, inner = (columns, rows) if writes_image else (rows, columns)
+    for i in range(0, outer, width):
+        for j in range(0, inner, width):
+            r, c = (j, i) if writes_image else (i, j)
+            if overlaps:
+                r, c = min(r, rows - width), min(c, columns - width)
             corner, origin = to + (c * to_pitch + r), source + (r * pitch + c)
             if r + width <= rows and c + width <= columns:
                 transpose_square(corner, to_pitch, origin, pitch, add)
@@ -130,7 +143,9 @@ def read_pixels(planes: Reals, spans: Spans, image: Image, start: int, channels:
         for c in range(channels):
             clear_ahead(planes + c * spans.pitch, end, span.cell)
         pixels = first_pixel(image, span) + start
-        transpose(planes + span.cell, spans.pitch, pixels, step, span.length, channels, False)
+        transpose(
+            planes + span.cell, spans.pitch, pixels, step, span.length, channels, False, False
+        )
         end = span.cell + span.length
     for c in range(channels):
         clear_ahead(planes + c * spans.pitch, end, spans.cells)
@@ -140,11 +155,11 @@ def write_pixels(planes: Reals, spans: Spans, image: Image, start: int, channels
     for i in range(spans.count):
         span, step = spans.table[i], image.x * spans.step
         pixels = first_pixel(image, span) + start
-        transpose(pixels, step, planes + span.cell, spans.pitch, channels, span.length, False)
+        transpose(pixels, step, planes + span.cell, spans.pitch, channels, span.length, True, False)
 
 
 def add_pixels(planes: Reals, spans: Spans, image: Image, start: int, channels: int) -> None:
     for i in range(spans.count):
         span, step = spans.table[i], image.x * spans.step
         pixels = first_pixel(image, span) + start
-        transpose(pixels, step, planes + span.cell, spans.pitch, channels, span.length, True)
+        transpose(pixels, step, planes + span.cell, spans.pitch, channels, span.length, True, True)

@@ -78,6 +78,9 @@ def read_block(job: Job) -> None:
     """All that K is made from, but the logits."""
     planes, guides = job.planes, job.guide_channels
     mark(planes.valid, job.output_spans)
+    move(job, planes.centers, center_spans(job), job.center, 0, guides)
+    if job.holds_inputs:
+        return
     if job.mask.address or not job.all_present:
         mark(planes.compact if job.stages.expand else planes.presence, job.x_spans)
         call(job.stages.expand, job, planes.presence, 1)
@@ -89,7 +92,6 @@ def read_block(job: Job) -> None:
                 store(planes.mask, cell, where(inside, load(planes.mask, cell), 1))
         fill(planes.presence, job.x_cells, 1)
     read_input(job, planes.guide, job.guide_spans, job.guide, 0, guides)
-    move(job, planes.centers, center_spans(job), job.center, 0, guides)
 
 
 def drop_masked(job: Job, planes: Reals, count: int) -> None:

@@ -64,15 +64,19 @@ class StencilPacker(Packer):
     From one output to the next, a tap moves on by `step` positions. Taps whose positions differ by
     a multiple of `step` form a chain, and share a run of cells where they overlap. Each choice of
     one chain on every axis is a box of cells of its own, so that rows are no longer than a block's.
+    With `shares`, every phase packs what any of them reads.
     """
 
-    def __init__(self, axis: Axis, output_step: int, taps: list[list[int]]) -> None:
+    def __init__(self, axis: Axis, output_step: int, taps: list[list[int]], shares: bool) -> None:
         self.axis, self.step = axis, output_step * axis.stride // axis.up
         self.positions = [
             {tap: self._position(phase, tap) for tap in phase_taps}
             for phase, phase_taps in enumerate(taps)
         ]
-        self.chains = [self._chains(set(positions.values())) for positions in self.positions]
+        read = [set(positions.values()) for positions in self.positions]
+        if shares:
+            read = [set().union(*read)] * len(read)
+        self.chains = [self._chains(positions) for positions in read]
         self.chain_count = max(1, *map(len, self.chains))
 
     def _position(self, output: int, tap: int) -> int:
@@ -198,11 +202,14 @@ class OutputAxis:
             by_phase[(axis.pad - tap * axis.dilation) % axis.up].append(tap)
         phases = range(min(axis.up, axis.output))
         self.taps = [list(range(axis.window)) if all_taps else by_phase[p] for p in phases]
+        # Undilated, all phases read much the same: x, and the guide where a pixel of x lies.
+        self.phases_share = shares = len(phases) == 1 or (axis.dilation == 1 and not all_taps)
         self.cells = None if is_stencil else CellPacker(axis, geometry)
-        self.x: Packer = self.cells or StencilPacker(axis, self.step, self.taps)
+        self.x: Packer = self.cells or StencilPacker(axis, self.step, self.taps, shares)
         self.guide = self.x
         if guided and geometry.transposed:
-            self.guide = StencilPacker(geometry.neighbours().axes[index], self.step, self.taps)
+            neighbours = geometry.neighbours().axes[index]
+            self.guide = StencilPacker(neighbours, self.step, self.taps, shares)
 
     def block_sizes(self) -> Table:
         if self.cells and (ratio := self.cells.ratio) > 1:

@@ -60,6 +60,7 @@ class JobBuilder:
             head_guides=problem.guide_channels // problem.heads,
             group_in=max(1, method.group_in),
             group_out=method.group_out,
+            outputs=method.group_out,
             chunk=method.chunk,
             group_chunks=-(-method.group_in // max(1, method.chunk)),
             all_taps=problem.geometry.taps,
@@ -70,6 +71,7 @@ class JobBuilder:
             defers_gain=defers_gain,
             all_present=keeps_absent or problem.geometry.border != "absent",
             wants_kernel=method.wants_kernel,
+            phases_share_inputs=all(axis.phases_share for axis in self.axes),
             fold=FOLDS.get(problem.geometry.border, 0),
         )
 
@@ -94,6 +96,7 @@ class JobBuilder:
                 pad=axis.axis.pad,
                 dilation=axis.axis.dilation,
                 last_start=axis.cells.last_start,
+                placed=-1,
                 starts=self.scratch.take_records(int, room),
                 drifts=self._reals(room),
             )

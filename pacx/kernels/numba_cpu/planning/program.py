@@ -17,6 +17,7 @@ from pacx.kernels.numba_cpu.target import CACHE_LINE
 from pacx.spec.geometry import Shape
 
 THREADED_CYCLES = 400_000  # less work than this is not worth waking a thread for
+PAUSE_CYCLES = 50_000_000  # Python gets to see a Ctrl-C about this often
 BYTES_PER_CYCLE = 6  # of a pass over memory
 
 # What an address may count from, other than one of the call's arrays, which go by their index.
@@ -63,6 +64,7 @@ class PlannedStep(NamedTuple):
     item_cycles: float
     is_threaded: bool
     slots: int  # the fixed number of shares that the items are cut into; 0 if any will do
+    is_coarse: bool  # each share has a cost of its own, so a thread should get only one
 
 
 class Program:
@@ -109,10 +111,13 @@ class Program:
         *,
         is_threaded: bool | None = None,
         slots: int = 0,
+        is_coarse: bool = False,
     ) -> None:
         if is_threaded is None:
             is_threaded = items * item_cycles > THREADED_CYCLES
-        step = PlannedStep(self.stage(stage), subject, items, item_cycles, is_threaded, slots)
+        step = PlannedStep(
+            self.stage(stage), subject, items, item_cycles, is_threaded, slots, is_coarse
+        )
         self.steps.append(step)
 
     def clear(self, address: Address, count: int) -> None:

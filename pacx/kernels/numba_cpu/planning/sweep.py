@@ -23,6 +23,7 @@ from pacx.kernels.numba_cpu.planning.methods import Conv, choose_method
 from pacx.kernels.numba_cpu.planning.methods.base import ADD, READ, Movers
 from pacx.kernels.numba_cpu.planning.program import (
     BYTES_PER_CYCLE,
+    PAUSE_CYCLES,
     SCRATCH,
     THREADED_CYCLES,
     Address,
@@ -36,6 +37,7 @@ from pacx.spec.problem import Problem
 
 MAX_SLOTS, SLOT_BYTES = 64, 8 << 20
 LARGE_WEIGHT_BYTES, MAX_PARTS = 512 << 10, 16
+FEW_BLOCKS, OUTPUT_PART = 8, 16  # with fewer blocks, forward shares outputs in parts of this size
 COPY_BYTES, COPY_SHARE = 16 << 20, 0.03  # the memory, and the share of the time, that copies get
 
 
@@ -251,13 +253,36 @@ class _Sweep:
         for picked in product(*ranges):
             z, y, x = (Origins(first=first, count=count) for first, count in picked)
             count = self.problem.batch * z.count * y.count * x.count
-            wave = Wave(job=self.subject, z=z, y=y, x=x, blocks=count, parts=self.parts)
-            wave.set(in_scratch=table, in_scratch_count=len(in_scratch))
-            program.add_step(
-                blocks.run_blocks,
-                program.place(wave),
-                count * self.parts,
-                self.cycles / self.parts,
-                is_threaded=self.is_threaded,
-                slots=self.slots,
+            wave = {"job": self.subject, "z": z, "y": y, "x": x, "input_parts": self.parts}
+            wave |= {"in_scratch": table, "in_scratch_count": len(in_scratch)}
+            if self.parts > 1:
+                self._add_parts(wave, count, self.parts)
+            elif self._shares_outputs:
+                parts = -(-self.job.group_out // OUTPUT_PART)
+                self._add_parts(wave | {"output_part": OUTPUT_PART}, count, parts)
+            else:
+                program.add_step(
+                    blocks.run_blocks,
+                    program.place(Wave(**wave)),
+                    count,
+                    self.cycles,
+                    is_threaded=self.is_threaded,
+                    slots=self.slots,
+                )
+
+    @property
+    def _shares_outputs(self) -> bool:
+        is_large = has_large_weights(self.problem, self.program.itemsize)
+        is_narrow = self.blocks < min(FEW_BLOCKS, self.job.group_out / OUTPUT_PART)
+        return is_large and is_narrow and self.is_threaded and not self.method.backward
+
+    def _add_parts(self, wave: Mapping[str, object], count: int, parts: int) -> None:
+        """A thread packs a block once for all its parts, so it takes them together."""
+        at_once = max(1, int(PAUSE_CYCLES / self.cycles))
+        for first in range(0, count, at_once):
+            last = min(count, first + at_once)
+            subject = self.program.place(Wave(first_block=first, last_block=last, **wave))
+            cycles = self.cycles * (last - first) / parts
+            self.program.add_step(
+                blocks.run_blocks, subject, parts, cycles, is_threaded=True, is_coarse=True
             )

@@ -12,6 +12,7 @@ from pacx.kernels.numba_cpu.job import Step
 from pacx.kernels.numba_cpu.ops import steps
 from pacx.kernels.numba_cpu.planning.program import (
     ABSOLUTE,
+    PAUSE_CYCLES,
     SCRATCH,
     SHARED,
     Address,
@@ -25,7 +26,6 @@ from pacx.kernels.numba_cpu.run.threads import Team
 from pacx.kernels.numba_cpu.simd.records import word_count
 from pacx.kernels.numba_cpu.target import CACHE_LINE
 
-PAUSE_CYCLES = 50_000_000  # Python gets to see a Ctrl-C about this often
 SHARE_CYCLES, SHARES_PER_THREAD = 100_000, 16
 
 _Launch = ctypes.CFUNCTYPE(None, ctypes.c_char_p)  # calls through ctypes release the GIL
@@ -70,7 +70,11 @@ class Plan:
     def _share(self, step: PlannedStep, record: int, context: Context, arena: Arena) -> None:
         threads = context.threads if step.is_threaded else 1
         worthwhile = max(threads, int(step.items * step.item_cycles / SHARE_CYCLES))
-        any_shares = min(SHARES_PER_THREAD * threads, worthwhile) if threads > 1 else 1
+        any_shares = (
+            threads
+            if threads == 1 or step.is_coarse
+            else min(SHARES_PER_THREAD * threads, worthwhile)
+        )
         shares = min(step.items, step.slots or any_shares)
         bounds = [step.items * i // shares for i in range(shares + 1)]
         at_once = max(1, int(PAUSE_CYCLES / step.item_cycles))

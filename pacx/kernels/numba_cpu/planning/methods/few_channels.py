@@ -125,7 +125,7 @@ class FewChannels(Method):
             offset=delays * block.lengths[2] + x,
             index=np.arange(count) + count - 1,
             ring_start=ends - (delays + 1) * pitch,
-            ring_rows=delays + 1,
+            ring_end=ends,
         )
         job.pairs.set(
             table=table,

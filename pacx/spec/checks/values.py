@@ -56,6 +56,12 @@ def check_number(name: str, value: object) -> float:
 
 
 def check_per_axis(name: str, value: object, lowest: int, highest: int) -> PerAxis:
+    if type(value) is tuple:  # as layers hold it: this is on the way of every call
+        for item in value:
+            if type(item) is not int or not lowest <= item <= highest:
+                break
+        else:
+            return value
     if isinstance(value, (tuple, list)):
         return tuple([check_integer(name, item, lowest, highest) for item in value])
     return check_integer(name, value, lowest, highest)

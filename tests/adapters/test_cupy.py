@@ -1,4 +1,4 @@
-"""Real CuPy arrays over host memory. `tests/gpu/pretend.py` runs the calls that need a driver."""
+"""Real CuPy arrays over host memory. `tests/gpu` has the calls that need a driver."""
 
 from types import SimpleNamespace
 

@@ -26,7 +26,8 @@ def namespace(array: Array) -> Any:
 
 
 def check_namespace(name: str, array: Array) -> None:
-    if compat.is_array_api_obj(array) and not isinstance(array, np.generic):
+    is_known = _is(array, "torch", "Tensor") or compat.is_array_api_obj(array)
+    if is_known and not isinstance(array, np.generic):
         return
     if hasattr(array, "__cuda_array_interface__"):
         advice = ": cupy.asarray views it with no copy"
@@ -39,12 +40,12 @@ def check_namespace(name: str, array: Array) -> None:
 
 
 def is_lazy(array: Array) -> bool:
-    return bool(compat.is_dask_array(array))
+    return _is(array, "dask.array", "Array")
 
 
 def is_tracer(array: Array) -> bool:
     """JAX's stand-in for an array, which has no device yet."""
-    return "jax" in sys.modules and isinstance(array, sys.modules["jax"].core.Tracer)
+    return _is(array, "jax.core", "Tracer")
 
 
 def dtype_of(array: Array) -> str:
@@ -63,11 +64,11 @@ def cast(array: Array, dtype: str) -> Array:
 def widest_float(like: Array) -> str:
     """float64, unless JAX has it switched off."""
     xp = namespace(like)
-    return str(xp.result_type(float).name) if compat.is_jax_namespace(xp) else "float64"
+    return str(xp.result_type(float).name) if _is(like, "jax", "Array") else "float64"
 
 
 def contiguous(array: Array) -> Array:
-    if compat.is_torch_array(array):
+    if _is(array, "torch", "Tensor"):
         return array.contiguous()
     return getattr(namespace(array), "ascontiguousarray", lambda same: same)(array)
 
@@ -79,9 +80,15 @@ def in_order_of(function: Callable[..., Any], x: Array, /, *args: Any, **options
     return function(x, *args, **options)
 
 
+def take(planes: Array, index: Array, axis: int) -> Array:
+    if _is(planes, "torch", "Tensor"):  # its index_select is slow along the last axis
+        return planes[(*[slice(None)] * axis, index)]
+    return namespace(planes).take(planes, index, axis=axis)
+
+
 def on_device_of(array: Array) -> AbstractContextManager[Any]:
     """CuPy computes on its current device, which need not be the array's."""
-    return entered(array.device.id) if compat.is_cupy_array(array) else nullcontext()
+    return entered(array.device.id) if _is(array, "cupy", "ndarray") else nullcontext()
 
 
 def positions(span: slice, like: Array) -> Array:
@@ -91,15 +98,15 @@ def positions(span: slice, like: Array) -> Array:
     integers, and gets NumPy's, which it takes in without waiting.
     """
     xp = namespace(like)
-    if compat.is_jax_namespace(xp):
+    if _is(like, "jax", "Array"):
         return np.arange(span.start, span.stop, dtype=np.int64)
-    return xp.arange(span.start, span.stop, dtype=xp.int64, device=compat.device(like))
+    return xp.arange(span.start, span.stop, dtype=xp.int64, device=getattr(like, "device", None))
 
 
 def table_for(like: Array, table: Array) -> Array:
     """A table that was computed from `positions`, as an array of `like`'s kind."""
     xp = namespace(like)
-    return xp.asarray(table) if compat.is_jax_namespace(xp) else table
+    return xp.asarray(table) if _is(like, "jax", "Array") else table
 
 
 def clamp(array: Array, lowest: float, highest: float) -> Array:
@@ -110,7 +117,7 @@ def clamp(array: Array, lowest: float, highest: float) -> Array:
 
 def surely_all(flags: Array) -> bool:
     """False where looking would wait on a device or spoil a trace. For shortcuts only."""
-    if compat.is_torch_array(flags):
+    if _is(flags, "torch", "Tensor"):
         torch = sys.modules["torch"]
         recording = torch.compiler.is_compiling() or torch.jit.is_tracing()
         if recording or type(flags) is not torch.Tensor or not flags.is_cpu:
@@ -119,7 +126,7 @@ def surely_all(flags: Array) -> bool:
             return bool(flags.all())
         except RuntimeError:  # vmap and make_fx show no values
             return False
-    if compat.is_jax_array(flags) and not is_tracer(flags):
+    if _is(flags, "jax", "Array") and not is_tracer(flags):
         return all(device.platform == "cpu" for device in flags.devices()) and bool(flags.all())
     return isinstance(flags, np.ndarray) and bool(flags.all())
 
@@ -127,9 +134,14 @@ def surely_all(flags: Array) -> bool:
 def overwrite(array: Array, keep: Array, value: Any) -> Array:
     """`where(keep, array, value)`, in the array's own memory if its kind allows that."""
     xp = namespace(array)
-    if compat.is_torch_array(array):
+    if _is(array, "torch", "Tensor"):
         return array.masked_fill_(~keep, value)
     if hasattr(xp, "copyto"):
         xp.copyto(array, xp.asarray(value, dtype=array.dtype), where=~keep)
         return array
     return xp.where(keep, array, value)
+
+
+def _is(array: Array, module: str, kind: str) -> bool:
+    """As array-api-compat's own tests, whose caches make `torch.compile` warn."""
+    return isinstance(array, getattr(sys.modules.get(module), kind, ()))

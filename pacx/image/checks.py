@@ -165,7 +165,7 @@ def check_radius(radius: object, ndim: int) -> Shape:
 
 
 def window_fits(radius: tuple[float, ...]) -> bool:
-    return max(radius) <= MAX_RADIUS and prod(2 * r + 1 for r in radius) <= limits.MAX_TAPS
+    return max(radius) <= MAX_RADIUS and prod([2 * r + 1 for r in radius]) <= limits.MAX_TAPS
 
 
 def check_window(radius: tuple[float, ...], cause: str) -> Shape:

@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 from pacx import api
 from pacx.affinity import Gaussian
 from pacx.image import checks, guiding, holes
-from pacx.image.arrays import cast, dtype_of, in_order_of, namespace, positions, table_for
+from pacx.image.arrays import (
+    cast,
+    dtype_of,
+    in_order_of,
+    namespace,
+    positions,
+    surely_all,
+    table_for,
+)
 from pacx.image.job import Operation, Region
 from pacx.image.operands import Operands
 from pacx.image.resampling import Extent, select, within
@@ -22,6 +30,8 @@ _COLOR_SHARE = 0.125
 _SIGMA_SPATIAL = 0.6
 _LEAST_RADIUS = 2
 _RADIUS_IN_SIGMAS = 2
+
+_RESULT_OVER_LOGITS = 8
 
 
 class _Grid(NamedTuple):
@@ -118,25 +128,34 @@ class _FromPoints(Operation):
         shown = slice(grid.pixel_of(first * grid.stride), grid.pixel_of(stop * grid.stride - 1) + 1)
         return slice(first, stop), self.around(axis, shown, holes.MENDING_RADIUS)
 
+    @property
+    def _is_whole(self) -> bool:
+        return all(grid.is_whole for grid in self.grids)
+
     def copies(self, channels: int) -> bool:
-        return not all(grid.is_whole for grid in self.grids) and not self._goes_by_cells(channels)
+        return not self._is_whole and not self._goes_by_cells(channels)
 
     def _goes_by_cells(self, channels: int) -> bool:
-        """Whether a logit for each tap takes less memory than a copy of the result in slots."""
-        taps = prod(2 * (r // g.stride) + 1 for r, g in zip(self.radius, self.grids, strict=True))
-        return channels >= taps and not all(grid.is_whole for grid in self.grids)
+        """Windows of cells are the faster way, but need a logit for each tap of each pixel.
+
+        That must take less memory than a copy of the result in slots, or little if there is none.
+        """
+        taps = prod([2 * (r // g.stride) + 1 for r, g in zip(self.radius, self.grids, strict=True)])
+        return channels >= taps * (_RESULT_OVER_LOGITS if self._is_whole else 1)
 
     def apply(self, operands: Operands, region: Region, dtype: str) -> tuple[Array, Array]:
         low, valid = cast(operands.image, dtype), holes.valid_pixels(operands.image, operands.mask)
         if operands.guide is None:
             guide = holes.fill(low, valid, self.radius, self.backend)
+        elif operands.guide.shape[0] == 1 and dtype_of(operands.guide) == "uint8":
+            guide = operands.guide  # a quarter of the bytes to gather; the kernels widen it
         else:
             guide = guiding.prepared(operands.guide, dtype, self.backend)
         guide, sigma = guiding.with_sigma(guide, operands, self.color_share)
         options = {"normalize": True, "mask": valid, "return_mask": True, "backend": self.backend}
         pool = self._by_cells if self._goes_by_cells(low.shape[1]) else self._by_slots
         (result, defined), kept = pool(low, guide, sigma, region, options)
-        return select(result, kept), select(defined, kept)
+        return select(result, kept), None if surely_all(defined) else select(defined, kept)
 
     def _by_slots(
         self, low: Array, guide: Array, sigma: Any, region: Region, options: dict[str, Any]
@@ -153,8 +172,7 @@ class _FromPoints(Operation):
             else:
                 shown.append(grid.pixel_of(positions(slots, low)) - pixels.start)
                 kept.append(grid.slot_of(positions(span, low)) - slots.start)
-        is_final = all(grid.is_whole for grid in self.grids)
-        pool = partial(in_order_of, api.pool_transpose) if is_final else api.pool_transpose
+        pool = partial(in_order_of, api.pool_transpose) if self._is_whole else api.pool_transpose
         found = pool(
             low,
             select(guide, shown),

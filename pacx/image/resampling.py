@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pacx.image.arrays import cast, clamp, dtype_of, namespace, positions, table_for
+from pacx.image.arrays import cast, clamp, dtype_of, namespace, positions, table_for, take
 from pacx.spec.problem import Array
 
 
@@ -105,7 +105,7 @@ def _changes(source: Scale, target: Scale) -> list[tuple[int, Extent, Extent]]:
 
 def _take(planes: Array, index: Array, axis: int) -> Array:
     inside = table_for(planes, clamp(index, 0, planes.shape[axis] - 1))
-    return namespace(planes).take(planes, inside, axis=axis)
+    return take(planes, inside, axis)
 
 
 def _weights(numerators: Array, denominator: int, planes: Array, axis: int) -> Array:

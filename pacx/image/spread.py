@@ -26,7 +26,7 @@ _LOWER_QUARTILE = 0.3186  # of the magnitudes of standard normal numbers
 def sample(planes: Array, most: int = _SAMPLES_FOR_A_SPREAD) -> Array:
     """A regular grid of pixels. It depends on the shape alone, so chunks do not change it."""
     space, step = planes.shape[2:], 1
-    while prod(-(-size // step) for size in space) > most:
+    while prod([-(-size // step) for size in space]) > most:
         step += 2  # odd, so that both fields of a mosaic or an interlaced frame are seen
     return planes[(..., *(slice(min(step, size) // 2, None, step) for size in space))]
 

@@ -98,6 +98,14 @@ def test_torch_neither_reads_values_nor_copies_tables_from_the_host(function, ar
     assert set(sources) == {"meta"}
 
 
+@pytest.mark.exhaustive
+@each_call
+def test_torch_compiles_it_whole(function, arrays):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *given: function(*given), backend="eager", fullgraph=True)
+    assert_allclose(compiled(*map(torch.tensor, arrays)), function(*arrays), atol=1e-5)
+
+
 def test_an_array_with_no_namespace_is_told_how_to_get_one():
     class OnDevice:
         __cuda_array_interface__ = None

@@ -66,11 +66,15 @@ def test_any_ratio_puts_the_edge_exactly_at_the_guides(small):
 @given(st.integers(1, 12), st.integers(0, 40), st.integers(0, 6), st.integers(4, 30))
 def test_many_channels_get_what_each_would_alone(small, extra, radius, chunk):
     """They take another way at a ratio that is not whole, in memory and in chunks."""
-    low, guide, mask = noise(small, 3, 48), noise(small + extra, 8, 3), noise(small, 3) > 0.4
+    low, guide, mask = (
+        noise(small, 3, 400),
+        noise(small + extra, 8 + chunk % 2, 3),
+        noise(small, 3) > 0.4,
+    )
     options = {"mask": mask, "radius": (extra // small // 2 + 1 + radius, 3) if radius else None}
     expected = upsample(low[..., :2], guide, **options)
     assert_allclose(upsample(low, guide, **options)[..., :2], expected, atol=1e-5)
-    lazy = upsample(low, da.from_array(guide, (chunk, 8, 3)), **options)
+    lazy = upsample(low, da.from_array(guide, (chunk, 9, 3)), **options)
     assert_allclose(lazy.compute(scheduler="synchronous")[..., :2], expected, atol=1e-5)
 
 

@@ -1,15 +1,18 @@
 """The staged convolutions against `reference`, and the rules on NaN and digits."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import pacx
 from benchmarks.cuda_offline import compile_kernel, plan_call, shaped
 from pacx.kernels.cupy_raw.plan.schedule import GpuTarget
-from pacx.kernels.cupy_raw.plan.tuned.staged_conv import VARIANT
+from pacx.kernels.cupy_raw.plan.tuned.staged_conv import MULTIPROCESSORS, VARIANT
 from pacx.kernels.cupy_raw.plan.variant import Sample
 from pacx.spec.geometry import Axis
 from tests.cupy_raw.host.runner import LaunchError
+from tests.cupy_raw.test_sanitizers import sanitized
 from tests.cupy_raw.variants import check
 
 exhaustive = pytest.mark.exhaustive
@@ -53,7 +56,8 @@ LAYERS = {
     "upsample": (layer((1, 32, 11, 69), 32, 16, 5, **UP), "tf32"),
     "crf": (layer((1, 21, 131, 67), 21, 3, 5, dilation=16), "tf32"),
     "crf, channels last": (layer((1, 21, 70, 131), 21, 3, 5, dilation=16, **LAST), "float16"),
-    "wide": (layer((1, 136, 15, 35), 136, 12, 3), "float16"),
+    "one buffer": (layer((1, 21, 33, 65), 21, 3, 5, dilation=(2, 16)), "tf32"),
+    "wide": (layer((1, 128, 9, 35), 72, 12, 3), "float16"),
     "wide, channels last": (layer((1, 100, 15, 17), 70, 6, 3, normalize=True, **LAST), "float16"),
     "learned sigmas": (
         layer((2, 33, 17, 33), 33, 5, 5, normalize=True, affinity=LEARNED),
@@ -77,7 +81,9 @@ LAYERS = {
 
 
 def check_layer(name, rig, offset=0, **options):
-    checked = check(VARIANT, *LAYERS[name], rig, offset=offset, **options)
+    # On a card this small, a block of the weight's gradient goes through many tiles.
+    with mock.patch.dict(MULTIPROCESSORS, dict.fromkeys(MULTIPROCESSORS, 1)):
+        checked = check(VARIANT, *LAYERS[name], rig, offset=offset, **options)
     assert set(checked.variants) == {VARIANT.name}
     return checked.results
 
@@ -102,6 +108,13 @@ def test_a_layer_is_right_in_an_offset_view(name):
 @pytest.mark.parametrize("name", ["upsample", "crf", "the widest window"])
 def test_a_layer_is_right_in_the_tiles_of_a_small_card(name):
     check_layer(name, "machine", capability=86)
+
+
+@exhaustive
+@pytest.mark.parametrize("name", ["dense", "wide", "one buffer"])
+def test_a_layer_has_no_race(name):
+    result = sanitized("thread", name, module="tests.cupy_raw.sanitized_staged_conv")
+    assert result.returncode == 0, result.stderr
 
 
 @exhaustive

@@ -169,8 +169,8 @@ staged_conv_grad_input(Blocks blocks, Picture<const Stored> x, ByCell<const Stor
 
   constexpr int CHUNKS = chunks_of(BLOCK_INPUTS);
   ROLLED for (int group = 0; group < InputGroups::COUNT; ++group) {
-    // The same block, found anew, so that no address of it takes registers across the loop.
-    const Block block(blocks, blockIdx.x + group * (gridDim.z - 1));
+    // The same block. Found anew, the addresses of its copies take no registers across the loop.
+    const Block block(blocks, blockIdx.x + (is_async(Y_UNIT) ? group * (gridDim.z - 1) : 0));
     const int first = group * BLOCK_INPUTS, count = InputGroups::channels(group);
     using Input = Transfer<InputPatch, X_UNIT, CHUNKS>;
     if (WANTS_KERNEL) Input(x, block.item, first, count, block.corner, buffer(1)).load();

@@ -49,9 +49,10 @@ class Reader:
         path, guide_path = task.image, task.guide or task.image
         stored_guide = stored if task.guide is None else self.stored(task.guide)
         self._compare_orientations(path, stored, guide_path, stored_guide)
-        ndim = self._args.ndim or stored_guide.ndim or stored.ndim
+        first, second = (stored, stored_guide) if stored.frames else (stored_guide, stored)
+        ndim = self._args.ndim or first.ndim or second.ndim
         ndim = ndim or self._ndim_of_array(guide_path, stored_guide)
-        guide = self._arranged(guide_path, stored_guide, ndim, None)
+        guide = self._arranged(guide_path, stored_guide, ndim, stored.frames)
         guide = guide if task.guide is None else _with_gaps(colours.unindexed(guide))
         image = guide if task.guide is None else self._arranged(path, stored, ndim, guide.frames)
         image = image if as_indices else colours.unindexed(image)
@@ -115,17 +116,21 @@ class Reader:
         return ndim
 
     def _arranged(
-        self, path: Path, picture: Picture, ndim: int, frames: tuple[int, ...] | None
+        self, path: Path, picture: Picture, ndim: int, frames: tuple[int, ...]
     ) -> Picture:
         """Upright, with `ndim` spatial axes. `frames` are those that it is expected to have."""
         if picture.ndim is None:
-            return self._arranged_array(path, picture, ndim, frames or ())
+            return self._arranged_array(path, picture, ndim, frames)
         if not self._args.ignore_orientation:
             picture = picture.upright()
-        if self._args.ndim and ndim <= picture.frame_axes + len(picture.space):
+        sizes = picture.frames + picture.space
+        is_unnamed = picture.metadata.stack is None and picture.metadata.nifti is None
+        if (self._args.ndim and ndim <= len(sizes)) or (
+            is_unnamed and frames and sizes[:-ndim] == frames
+        ):
             return picture.with_ndim(ndim)
         if picture.ndim != ndim or ndim > 3:
-            advice = "; --ndim says how many of its axes are space" * (len(picture.space) > 2)
+            advice = "; --ndim says how many of its axes are space" * (len(sizes) > 2)
             raise ValueError(
                 f"{path} is {size(picture)}, expected {min(ndim, 3)} spatial axes{advice}"
             )

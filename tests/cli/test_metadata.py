@@ -161,6 +161,16 @@ def test_a_flash_stays_in_its_frame(typed, kind):
     assert_allclose(tifffile.imread("b.tif"), bilateral_filter(frames, ndim=3), atol=1e-5)
 
 
+def test_unnamed_pages_beside_frames_are_frames(typed):
+    frames, guides, masks = noise(5, 6, 7), noise(5, 6, 7, seed=1), noise(5, 6, 7, seed=2) > 0.1
+    tifffile.imwrite("a.tif", frames, imagej=True, metadata={"axes": "TYX"})
+    tifffile.imwrite("guides.tif", guides)
+    np.save("masks.npy", masks)
+    typed("filter a.tif --guide guides.tif --mask masks.npy -o b.tif")
+    expected = bilateral_filter(frames, guides, mask=masks, ndim=2, channel_axis=None)
+    assert_allclose(tifffile.imread("b.tif"), expected, atol=1e-6)
+
+
 def test_positions_are_filtered_apart_with_one_guide_for_all(typed):
     with tifffile.TiffWriter("a.ome.tif") as writer:
         for seed, name in enumerate(["links", "rechts ü"]):

@@ -122,11 +122,12 @@ struct WarpSums {
   }
 };
 
+// Each tap lies at the input that it reads, so that no place is left unwritten.
 DEVICE void write_grad_kernel(const ByCell<Result>& result, const Block& block) {
   const auto kernel = kernel_tile().own();
   const auto grad_kernel = grad_kernel_tiles().own();
   UNROLL for (int u = 0; u < WINDOW.y; ++u) {
-    const OwnTaps<Result, true> taps(result, block, u);
+    const OwnTaps<Result, false> taps(result, block, u);
     UNROLL for (int t = 0; t < WINDOW.x; ++t) {
       const int tap = u * WINDOW.x + t;
       const auto k = kernel.get<OWN_ROWS>(tap);

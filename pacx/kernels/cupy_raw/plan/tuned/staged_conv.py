@@ -83,7 +83,8 @@ class StagedConv:
 
     def fits(self) -> bool:
         builder, arrays = self.builder, self.builder.arrays
-        stack = self.geometry.taps * self.cells[0] * rounded_up(self.cells[1], ROW_ALIGNMENT)
+        height, width = map(max, self.cells, self.geometry.input)
+        stack = self.geometry.taps * height * rounded_up(width, ROW_ALIGNMENT)
         # Kernels count within an item in 32 bits, and a patch may start far above it.
         margin = PATCH_MARGIN * self.geometry.axes[0].dilation
         spans = [
@@ -150,15 +151,17 @@ class StagedConv:
         elif "bias" in wanted:
             grad_y, grad_bias = self.builder.view("grad_y"), self.builder.arrays["grad_bias"]
             Dense(self.builder).grad_bias(grad_y, grad_bias)
-        sums = self._stack("slopes", self._slope_dtype()) if self.wants_kernel else None
+        sums = None
+        if self.wants_kernel:
+            sums = self._stack("slopes", self.geometry.input, self._slope_dtype())
         if sums or "x" in wanted:
             self._launch_grad_input(kernel, sums)
         if sums and self.guide:
-            self.guide.backward(sums, kernel=kernel)
+            self.guide.backward(sums, by_input=True, kernel=kernel)
         elif sums:
             gradient = Gradient(self.builder, "kernel", from_zero=False)
             result = pictures.taps(gradient.array, self.geometry.window)
-            self._convert("cells_to_grad_kernel", self.geometry.output, _by_cell(sums), result)
+            self._convert("gather_grad_kernel", self.geometry.output, _by_cell(sums), result)
             gradient.finish()
 
     def _slope_dtype(self) -> str:
@@ -280,15 +283,15 @@ class StagedConv:
             Result=result,
         )
 
-    def _stack(self, name: str, dtype: str) -> NamedLayout:
-        rows, pitch = self.cells[0], rounded_up(self.cells[1], ROW_ALIGNMENT)
+    def _stack(self, name: str, size: Shape, dtype: str) -> NamedLayout:
+        rows, pitch = size[0], rounded_up(size[1], ROW_ALIGNMENT)
         return self.builder.scratch(name, (self.batch, self.geometry.taps, rows, pitch), dtype)
 
     def _kernel(self) -> NamedLayout:
         """K by cell, in x's dtype."""
         if self.guide:
             return self.guide.adapt(self.builder.stored)
-        kernel = self._stack("kernel", self.builder.stored)
+        kernel = self._stack("kernel", self.cells, self.builder.stored)
         given = pictures.taps(self.builder.arrays["kernel"], self.geometry.window)
         self._convert("kernel_to_cells", kernel.shape[2:], given, _by_cell(kernel))
         return kernel

@@ -179,12 +179,18 @@ class JobBuilder:
             job.center_spans.set(table=table, step=step, pitch=job.output_spans.pitch)
         method.describe(job, block, self.program, self.scratch)
 
+    @property
+    def _marks_presence(self) -> bool:
+        return self.problem.masked or not self.job.all_present
+
     def _choose_stages(self) -> None:
         stages = self.method.stages()
         stages |= {"list_outputs": blocks.list_outputs, "list_inputs": blocks.list_inputs}
         if self.axes[2].cells:
-            stages |= {"list_outputs": cells.list_outputs, "expand": cells.expand}
-            if self.method.backward:
+            stages["list_outputs"] = cells.list_outputs
+            if self.method.chunk or self.method.guides or self._marks_presence:
+                stages["expand"] = cells.expand
+            if self.method.backward and (self.method.chunk or self.method.guides):
                 stages["contract"] = cells.contract
             if self.method.center_in_guide:
                 stages["list_centers"] = cells.list_centers

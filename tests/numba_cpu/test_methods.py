@@ -193,10 +193,11 @@ def biased_attention():
         (pacx.conv, large_weights),
         (pacx.conv, lambda: large_weights(side=60)),
         (pacx.pool, bilateral),
+        (pacx.pool, lambda: bilateral() | {"affinity": pacx.Gaussian(np.float32([1, 2, 3]))}),
         (pacx.pool, biased_attention),
     ],
 )
-def test_the_bits_do_not_depend_on_the_number_of_threads(plans, function, make):
+def test_the_bits_depend_neither_on_the_threads_nor_on_the_other_gradients(plans, function, make):
     call, runs = make(), []
     for threads in (1, 2, 5):
         pacx.set_num_threads(threads)
@@ -204,6 +205,9 @@ def test_the_bits_do_not_depend_on_the_number_of_threads(plans, function, make):
         runs.append((y, pullback(y)))
     assert not any(plan.is_small for plan in plans)
     np.testing.assert_equal(runs[1:], runs[:1] * 2)
+    for name, gradient in runs[0][1].items():
+        alone = pacx.vjp(function, **call, wrt=(name,))[1](y)
+        np.testing.assert_array_equal(alone[name], gradient)
 
 
 @pytest.mark.parametrize("name", ["carafe", "attend", "convex"])

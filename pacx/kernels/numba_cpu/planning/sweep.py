@@ -2,6 +2,7 @@
 
 The bits must not depend on the number of threads. So blocks that add to the same elements run in
 different waves, and what every block adds to has a copy for each of a fixed number of slots.
+Nor may they depend on which gradients are wanted, so neither do blocks, waves and slots.
 """
 
 from __future__ import annotations
@@ -121,44 +122,48 @@ class _Sweep:
 
     def _share_work(self) -> None:
         problem, arrays, itemsize = self.problem, self.arrays, self.program.itemsize
-        overlapping = [name for name in ("grad_x", "grad_guide") if self._is_added_to(name)]
-        if not (overlapping and self.is_threaded):
+        overlaps = self.method.backward and self._movers("grad_x") in (ADD, None)
+        if not (overlaps and self.is_threaded):
             self._merge_colours()
         if "grad_logits" in arrays and is_constant(problem, arrays["grad_logits"]):
             self.copied.append("grad_logits")
 
-        most = MAX_SLOTS if self.is_threaded else 1
-        if self.job.weights.size and "grad_weight" in arrays:
-            # The partial gradients stay small beside the images.
+        slots = min(MAX_SLOTS, self._widest_wave) if self.is_threaded else 1
+        if partial_bytes := self.job.weights.size * itemsize:
+            # The partial gradients of the weight stay small beside the images.
             budget = max(SLOT_BYTES, prod(problem.result_shape) * itemsize)
-            most = min(
-                most, max(2, _power_of_two_within(budget / (self.job.weights.size * itemsize)))
-            )
+            slots = min(slots, max(2, _power_of_two_within(budget / partial_bytes)))
         if self.copied or self.vectors or "grad_weight" in arrays:
-            self.slots = min(most, self._widest_wave)
+            self.slots = slots
+        if overlaps and problem.geometry.cells:
+            self._copy_small_gradients()
+        elif overlaps and problem.is_kernel_given and has_large_weights(problem, itemsize):
+            self._share_input_channels(slots)
 
-        if overlapping and problem.geometry.cells:
-            # At a large ratio nearly all blocks overlap, but the gradients are small.
-            self.program.stage(steps.add_copies)  # so that another size compiles nothing
-            size = sum(arrays[name].size for name in overlapping) * itemsize
-            affordable = COPY_SHARE * self.cycles * self.blocks * BYTES_PER_CYCLE / 2
-            copies = min(_power_of_two_within(min(COPY_BYTES, affordable) / size), self.blocks)
-            if self.is_threaded and copies > self._widest_wave:
-                self.slots, self.copied = copies, self.copied + overlapping
-                self._merge_colours()
-        elif (
-            self.method.backward
-            and problem.is_kernel_given
-            and has_large_weights(problem, itemsize)
-        ):
-            # Few slots have room for such weights. But input channels share only K's gradient.
-            self.program.stage(steps.add_copies)
-            copied = [name for name in ("grad_kernel",) if name in arrays]
-            size = sum(arrays[name].size for name in copied) * itemsize
-            parts = min(MAX_PARTS, self.chunks, COPY_BYTES // max(1, size))
-            if self.is_threaded and parts > (self.slots or self._widest_wave):
-                self.slots, self.parts, self.copied = parts, parts, copied
-                self._merge_colours()
+    def _copy_small_gradients(self) -> None:
+        """At a large ratio nearly all blocks overlap, but the gradients are small."""
+        problem, program = self.problem, self.program
+        program.stage(steps.add_copies)  # so that another size compiles nothing
+        planes = problem.batch * (problem.in_channels + problem.guide_channels)
+        size = planes * prod(problem.geometry.input) * program.itemsize
+        affordable = COPY_SHARE * self.cycles * self.blocks * BYTES_PER_CYCLE / 2
+        copies = min(_power_of_two_within(min(COPY_BYTES, affordable) / size), self.blocks)
+        if self.is_threaded and copies > self._widest_wave:
+            self.slots = copies
+            self.copied += [name for name in ("grad_x", "grad_guide") if name in self.arrays]
+            self._merge_colours()
+
+    def _share_input_channels(self, slots: int) -> None:
+        """Few slots have room for large weights. But input channels share only K's gradient."""
+        problem, program = self.problem, self.program
+        program.stage(steps.add_copies)
+        rows = problem.batch * problem.heads * problem.geometry.taps
+        size = rows * prod(problem.geometry.output) * program.itemsize
+        parts = min(MAX_PARTS, self.chunks, COPY_BYTES // size)
+        if self.is_threaded and parts > slots:
+            self.slots = self.parts = parts
+            self.copied += [name for name in ("grad_kernel",) if name in self.arrays]
+            self._merge_colours()
 
     def add_steps(self) -> None:
         program, affinity = self.program, self.method.affinity

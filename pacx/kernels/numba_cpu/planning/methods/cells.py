@@ -83,7 +83,8 @@ class Cells(Method):
 
     def cost(self, block: Block) -> Cost:
         problem, pitch, sides = self.problem, self.pitch(max(self.depths)), 1 + self.backward
-        cycles, live = self.cost_of(block, 0, 2, self.taps * self.keeps_dots + pitch / 2)
+        dots = self.taps * (self.by_products and problem.has_logits)
+        cycles, live = self.cost_of(block, 0, 2, dots + pitch / 2)
         depth, geometry = sum(self.depths) * problem.heads, problem.geometry.lifted()
         # A cell that a block cuts in two leaves more of its groups of four unfilled.
         cells = prod(

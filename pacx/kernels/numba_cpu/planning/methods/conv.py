@@ -55,7 +55,7 @@ class Conv(Method):
             block,
             products=self.problem.in_channels * (self.group_out + 3),
             live_x=sides * self.chunk + 2,
-            live_outputs=self.outputs * (1 + self.wants_weight),
+            live_outputs=sides * self.outputs,
             fixed=sides * self.weight_size * self.itemsize / 16,
         )
 

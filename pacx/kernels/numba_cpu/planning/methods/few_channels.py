@@ -15,6 +15,7 @@ from pacx.kernels.numba_cpu.planning.axes import Table
 from pacx.kernels.numba_cpu.planning.blocking import Block, Cost
 from pacx.kernels.numba_cpu.planning.methods.base import BLOCK_CYCLES, WRITE, Method, Movers
 from pacx.kernels.numba_cpu.planning.program import Program, Region, round_up
+from pacx.spec.operands import is_parameter
 from pacx.spec.problem import Problem
 
 MOST_CHANNELS = 8
@@ -46,8 +47,10 @@ class FewChannels(Method):
         options, geometry = problem.options, problem.geometry
         if not options.affinity or (options.operator, problem.heads) != ("pool", 1):
             return False
-        if "grad_y" in operands and not (  # then the outputs must be all the inputs
-            {*options.wanted} <= {"x", "guide"}
+        # Backward has no gradients of parameters, and its outputs must be all the inputs.
+        numbers = {name for name, _, _ in options.numbers}
+        if "grad_y" in operands and not (
+            numbers.issuperset(filter(is_parameter, operands))
             and geometry.input == geometry.output
             and geometry.border in ("absent", "zeros")
         ):

@@ -66,7 +66,7 @@ def test_pooling_with_each_pairs_affinity_made_once(methods, call, at_end):
     forget_plans()
     methods.clear()
     compare_between_guard_pages(pacx.pool, call, at_end)
-    assert methods[0] == "FewChannels"
+    assert methods[0] == "PoolFewChannels"
 
 
 @pytest.mark.parametrize("wrt", [("x",), ("guide",)])
@@ -77,7 +77,7 @@ def test_pairs_give_one_gradient_as_they_give_both(methods, wrt, normalize):
     both = pacx.vjp(pacx.pool, x, guide, 5, **options)[1](x)
     one = pacx.vjp(pacx.pool, x, guide, 5, wrt=wrt, **options)[1](x)
     np.testing.assert_equal(one, {name: both[name] for name in wrt})
-    assert {*methods} == {"FewChannels"}
+    assert {*methods} == {"PoolFewChannels"}
 
 
 @pytest.fixture
@@ -126,7 +126,7 @@ def test_attention_at_a_large_ratio(methods, layout, channels, scale):
     call = attention((30, 38), channels, guides=channels)
     call |= {name: with_layout(call[name], layout) for name in ("x", "guide", "center")}
     compare_between_guard_pages(pacx.pool, call | {"affinity": pacx.DotProduct(scale, heads=2)})
-    assert methods == ["Cells", "Cells"]
+    assert methods == ["PoolCells", "PoolCells"]
 
 
 @pytest.fixture

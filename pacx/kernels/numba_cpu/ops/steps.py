@@ -17,7 +17,7 @@ from pacx.kernels.numba_cpu.simd.records import Record
 TASK_BYTES = 64  # a thread's scratch starts with its task
 
 
-class Program(Record):
+class LinkedProgram(Record):
     """A plan's records as words, of which some count from an address that only a call knows."""
 
     words: Integers
@@ -29,7 +29,7 @@ class Program(Record):
 class Launch(Record):
     """What Python passes for a call. The addresses of the call's arrays follow it."""
 
-    program: Pointer[Program]
+    program: Pointer[LinkedProgram]
     steps: Pointer[Step]  # in the arena
     step_count: int  # that are to be run at once, on this thread
     task: Pointer[Task]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pacx.kernels.contract import Layouts
-from pacx.kernels.numba_cpu.planning.methods import FewChannels, choose_method
+from pacx.kernels.numba_cpu.planning.methods import PoolFewChannels, choose_method
 from pacx.kernels.numba_cpu.planning.program import Address, Array, Program
 from pacx.kernels.numba_cpu.planning.sweep import add_sweep, has_large_weights, is_constant
 from pacx.spec.operands import operand
@@ -71,7 +71,7 @@ def _add_sweeps(program: Program, problem: Problem, arrays: Arrays) -> None:
         add_sweep(program, problem, arrays)
     elif _stores_kernel(problem, program.itemsize):
         _with_stored_kernel(program, problem, arrays)
-    elif problem.options.normalize and choose_method(problem, arrays) is FewChannels:
+    elif problem.options.normalize and choose_method(problem, arrays) is PoolFewChannels:
         # Each pair needs the divisors and results of both its ends: see ops/pool_few_channels.py.
         divided = program.temporary(
             (problem.batch, problem.in_channels + 1, *problem.geometry.input)

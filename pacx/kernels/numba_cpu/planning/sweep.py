@@ -19,7 +19,7 @@ from pacx.kernels.numba_cpu.ops import steps
 from pacx.kernels.numba_cpu.pack import blocks, spans, weights
 from pacx.kernels.numba_cpu.planning.axes import OutputAxis
 from pacx.kernels.numba_cpu.planning.blocking import choose_block
-from pacx.kernels.numba_cpu.planning.job import JobBuilder
+from pacx.kernels.numba_cpu.planning.builder import JobBuilder
 from pacx.kernels.numba_cpu.planning.methods import Conv, choose_method
 from pacx.kernels.numba_cpu.planning.methods.base import ADD, READ, Movers
 from pacx.kernels.numba_cpu.planning.program import (

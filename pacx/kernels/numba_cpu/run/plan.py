@@ -93,7 +93,7 @@ class Plan:
 
 
 def _link(program: Program, shared: int) -> int:
-    """Flattens the records into a `steps.Program`, and returns its address."""
+    """Flattens the records into a `steps.LinkedProgram`, and returns its address."""
     words: list[int] = []
     relocations = []
     for word in (word for record in program.records for word in record.flatten()):
@@ -102,7 +102,7 @@ def _link(program: Program, shared: int) -> int:
                 relocations += [len(words), max(0, 1 + word.base)]
             word = word.offset + (shared if word.base == SHARED else 0)
         words.append(word)
-    linked = steps.Program(
+    linked = steps.LinkedProgram(
         words=program.constant(words).offset,
         word_count=len(words),
         relocations=program.constant(relocations).offset,

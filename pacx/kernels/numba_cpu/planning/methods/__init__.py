@@ -5,16 +5,23 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from pacx.kernels.numba_cpu.planning.methods.base import Method
-from pacx.kernels.numba_cpu.planning.methods.cells import Cells
+from pacx.kernels.numba_cpu.planning.methods.cells import PoolCells
 from pacx.kernels.numba_cpu.planning.methods.conv import Conv
-from pacx.kernels.numba_cpu.planning.methods.few_channels import FewChannels
-from pacx.kernels.numba_cpu.planning.methods.many_channels import ManyChannels
+from pacx.kernels.numba_cpu.planning.methods.few_channels import PoolFewChannels
+from pacx.kernels.numba_cpu.planning.methods.many_channels import PoolManyChannels
 from pacx.kernels.numba_cpu.planning.methods.tiles import Adapt, Pool
 from pacx.spec.problem import Problem
 
-__all__ = ["Conv", "FewChannels", "Method", "choose_method"]
+__all__ = ["Conv", "Method", "PoolFewChannels", "choose_method"]
 
-METHODS: tuple[type[Method], ...] = (Adapt, Conv, FewChannels, ManyChannels, Cells, Pool)
+METHODS: tuple[type[Method], ...] = (
+    Adapt,
+    Conv,
+    PoolFewChannels,
+    PoolManyChannels,
+    PoolCells,
+    Pool,
+)
 
 
 def choose_method(problem: Problem, operands: Collection[str]) -> type[Method]:

@@ -26,7 +26,7 @@ def _scores_by_products(problem: Problem) -> bool:
     return is_dot and problem.has_center and head_guides >= FEWEST_CHANNELS
 
 
-class Cells(Method):
+class PoolCells(Method):
     chunk = 0
     kernel_in_planes = True
 

@@ -35,7 +35,7 @@ def _ring_rows(problem: Problem, plane_rows: Any) -> Any:
     return z.sum() * plane_rows + (y + 1).sum()
 
 
-class FewChannels(Method):
+class PoolFewChannels(Method):
     def __init__(self, problem: Problem, operands: Collection[str], itemsize: int) -> None:
         super().__init__(problem, operands, itemsize)
         self.chunk, self.offsets = problem.in_channels, _pair_offsets(problem)
@@ -50,7 +50,7 @@ class FewChannels(Method):
         # Backward has no gradients of parameters, and its outputs must be all the inputs.
         numbers = {name for name, _, _ in options.numbers}
         if "grad_y" in operands and not (
-            numbers.issuperset(filter(is_parameter, operands))
+            {name for name in operands if is_parameter(name)} <= numbers
             and geometry.input == geometry.output
             and geometry.border in ("absent", "zeros")
         ):

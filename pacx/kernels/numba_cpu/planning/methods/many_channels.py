@@ -19,7 +19,7 @@ FEWEST_TAPS = 9  # for each output; fewer do not repay the transposes
 LEAST_FILL = 0.7  # of the lanes, in a channel count that is no multiple of a tile
 
 
-class ManyChannels(Method):
+class PoolManyChannels(Method):
     kernel_in_planes = True
 
     def __init__(self, problem: Problem, operands: Collection[str], itemsize: int) -> None:

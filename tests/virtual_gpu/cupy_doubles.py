@@ -46,11 +46,11 @@ def install():
             return lambda *args, **kwargs: cupy.asarray(getattr(self.host, name)(*args, **kwargs))
 
     importlib.import_module("cupy.cuda.thrust").sort = sort
+    cupy.random.default_rng = Generator
     try:
         from cupy_backends.cuda.libs import curand
-    except ImportError:  # then cupy.random fails, as it would on a card
+    except ImportError:  # then cupy.random.random fails, as it would on a card
         return
-    cupy.random.default_rng = Generator
     vars(curand).update(
         createGenerator=create,
         destroyGenerator=lambda generator: None,

@@ -105,9 +105,11 @@ def test_a_layer_is_right_in_an_offset_view(name):
 
 
 @exhaustive
-@pytest.mark.parametrize("name", ["upsample", "crf", "the widest window"])
-def test_a_layer_is_right_in_the_tiles_of_a_small_card(name):
-    check_layer(name, "machine", capability=86)
+@pytest.mark.parametrize(
+    ("name", "wrt"), [("upsample", None), ("crf", None), ("the widest window", ())]
+)
+def test_a_layer_is_right_in_the_tiles_of_a_small_card(name, wrt):
+    check_layer(name, "machine", capability=86, wrt=wrt)
 
 
 @exhaustive

@@ -129,7 +129,8 @@ class Backend(Protocol):
     are `y`, which for adapting_kernel is K, and any `output_mask`. Backward has `grad_y` as its
     last input, and `grad_{name}` for each gradient that is wanted. A guide, center, logits, mask
     or kernel may have batch size 1, and a parameter one element for all. Parameters that came as
-    plain numbers are in `problem.options.numbers` instead. No array is empty.
+    plain numbers are in `problem.options.numbers` instead. No array is empty. Pooling, too, may
+    have a bias.
 
     Every array has the working dtype, float32 or float64, but for the boolean `output_mask` and,
     if `READS_HALF`, `x`, its gradient, `y` and `grad_y`, which share one dtype. Images (see

@@ -2,10 +2,15 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pacx
+from pacx import api
+from pacx.adapters.numpy import ADAPTER as NUMPY
+from pacx.spec.problem import Call
+from pacx.testing import relative_error
+from tests.helpers import noise
 from tests.strategies import LAYOUTS, calls
 
 PICTURES = ("guide", "x", "kernel", "center")
@@ -62,3 +67,33 @@ def test_a_gradient_has_the_same_bits_alone_as_among_the_others(target, call, da
     alone = target.vjp(function, **arguments, wrt=(name,))[1](grad_y)
     assert list(alone) == [name]
     np.testing.assert_array_equal(alone[name], everything[name])
+
+
+def assert_pools_with_a_bias(target, function, arguments):
+    """Only layers with shared filters give pooling a bias."""
+    options, arrays = api.bind(function, (), arguments)
+    arrays["bias"] = noise(arrays["x"].shape[1:2], dtype=arrays["x"].dtype)
+    oracle = Call(options._replace(backend="reference"), arrays)
+    placed = {name: target.put(array) for name, array in arrays.items()}
+    call = Call(options._replace(backend=target.backend), placed)
+    y, *_ = NUMPY.run(oracle)
+    pairs = [(target.adapter.run(call)[0], y)]
+    for wanted in (("bias",), ("x", "bias")):
+        found = target.adapter.run(call.backward(target.put(y), wanted))
+        pairs += zip(found, NUMPY.run(oracle.backward(y, wanted)), strict=True)
+    for ours, expected in pairs:
+        assert relative_error(target.get(ours), expected) <= 5e-5
+
+
+@settings(max_examples=settings.default.max_examples // 4)
+@given(calls(("float32",), LAYOUTS[:2], (20, 5, 2), [pacx.pool, pacx.pool_transpose], None))
+def test_any_pooling_takes_a_bias(target, call):
+    assert_pools_with_a_bias(target, *call)
+
+
+@pytest.mark.parametrize("channels", [3, 24])
+@pytest.mark.parametrize("options", [{"padding": 1}, {"size": (18, 72)}], ids=["same", "cells"])
+def test_pooling_that_has_tuned_kernels_takes_a_bias(target, channels, options):
+    x, guide = noise((1, channels, 9, 36), (1, 3, 9, 36))
+    arguments = {"x": x, "guide": guide, "kernel_size": 3, "normalize": True, **options}
+    assert_pools_with_a_bias(target, pacx.pool, arguments)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from pacx.kernels.cupy_raw.plan import borders, general
+from pacx.kernels.cupy_raw.plan import bias, borders, general
 from pacx.kernels.cupy_raw.plan.arguments import NamedLayout
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.schedule import GpuTarget, Schedule
@@ -45,7 +45,9 @@ def schedule(
     builder = Builder(problem, layouts, target, misaligned)
     if not problem.batch:
         return builder.finish(GENERAL.name)
-    with borders.written_out(builder):
+    with bias.taken_out(builder), borders.written_out(builder):
+        if not (builder.is_forward or builder.wanted):
+            return builder.finish(GENERAL.name)
         variant = next((v for v in VARIANTS if tuned and v.serves(builder)), GENERAL)
         variant.plan(builder)
     return builder.finish(variant.name)

@@ -51,6 +51,7 @@ class PoolCells(Method):
             geometry.cells
             and prod(geometry.output) >= FEWEST_OUTPUTS * prod(geometry.input)
             and (is_deep or _scores_by_products(problem))
+            and "bias" not in operands
             and not ("weight" in operands and "grad_y" in operands)
         )
 

@@ -21,7 +21,7 @@ from pacx.spec.problem import Problem
 MOST_CHANNELS = 8
 MOST_TAPS, MOST_RING_ROWS = 1000, 8000  # beyond these the ring is far out of the cache
 LINK_CYCLES = 25
-_UNSERVED = {"mask", "output_mask", "weight", "center"}
+_UNSERVED = {"mask", "output_mask", "weight", "bias", "center"}
 
 
 def _pair_offsets(problem: Problem) -> Table:

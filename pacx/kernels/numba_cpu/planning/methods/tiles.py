@@ -41,7 +41,8 @@ class Pool(Method):
 
     def stages(self) -> Stages:
         if self.backward:
-            return self.chunk_stages() | {"apply": pool.pool_backward}
+            bias: Stages = {"sum_bias": sweeps.sum_bias} if "grad_bias" in self.operands else {}
+            return self.chunk_stages() | {"apply": pool.pool_backward, **bias}
         weigh: Stages = {"weigh": pool.weigh_kernel} if "weight" in self.operands else {}
         return self.chunk_stages() | {"apply": pool.pool, **weigh}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from itertools import repeat
 
 from pacx import kernels
 from pacx.adapters.base import Description, Memory
@@ -84,7 +85,7 @@ class Launch:
 
     def run(self, memory: Memory, arrays: list[Array]) -> tuple[Array, ...]:
         device = self.device
-        outputs = [memory.empty(layout, device) for layout in self._outputs.values()]
+        outputs = [*map(memory.empty, self._outputs.values(), repeat(device))]
         if outputs:
             for index, layout in self._conversions:
                 arrays[index] = memory.convert(arrays[index], layout, device)

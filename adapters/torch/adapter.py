@@ -13,6 +13,7 @@ from pacx.adapters.base import Adapter, Description
 from pacx.adapters.torch import autograd, formula, tensors
 from pacx.adapters.torch.arguments import check_tensor
 from pacx.adapters.torch.operators import flops  # noqa: F401  (it registers itself)
+from pacx.adapters.torch.operators.form import is_recorded
 from pacx.kernels.contract import Device
 from pacx.settings import chosen_backend
 from pacx.spec.checks.arguments import check_call
@@ -34,9 +35,10 @@ class TorchAdapter(Adapter):
             from pacx.adapters.torch.operators import dynamo
 
             return dynamo.run(call)
-        if _is_exported_to_onnx() and "grad_y" not in call.arrays:
+        recorded = is_recorded()
+        if recorded and torch.onnx.is_in_onnx_export() and "grad_y" not in call.arrays:
             return formula.evaluate(call)
-        return autograd.run(call)
+        return autograd.run(call, recorded)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
         exportable = array.float() if array.dtype is torch.bfloat16 else array
@@ -63,11 +65,6 @@ def run(
 
 def are_tensors(arrays: Iterable[object]) -> bool:
     return all(isinstance(array, Tensor) for array in arrays)
-
-
-def _is_exported_to_onnx() -> bool:
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    return is_traced and torch.onnx.is_in_onnx_export()
 
 
 def _autocast(call: Call) -> Call:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import fields
+from functools import lru_cache
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -30,7 +31,7 @@ from pacx.spec.checks.arguments import check_affinity_type, check_call
 from pacx.spec.checks.arrays import check_geometry, for_each_axis
 from pacx.spec.checks.values import check_flag, check_integer, check_per_axis
 from pacx.spec.geometry import Border, Shape
-from pacx.spec.problem import Call, Operator
+from pacx.spec.problem import Call, Operator, Options
 
 Sizes = int | tuple[int, ...] | list[int]
 Padding = Sizes | Literal["same"]
@@ -265,21 +266,25 @@ class PacLayer(nn.Module):
         affinity: Affinity | None,
         backend: str | None,
     ) -> Call:
+        options = {
+            "transposed": self.transposed,
+            "kernel_size": self.kernel_size,
+            "stride": self.stride,
+            "padding": self.padding,
+            "output_padding": self.output_padding,
+            "dilation": self.dilation,
+            "groups": self.groups if operator == "conv" else 1,
+            "border": self.border,
+            "normalize": "guide" in arrays and self.normalize_kernel,
+            "backend": backend,
+        }
+        if affinity is None and not torch.compiler.is_dynamo_compiling():
+            try:
+                return Call(_checked_once(operator, *arrays, **options), arrays)
+            except TypeError:  # a list cannot be hashed; any other fault is raised again below
+                pass
         return check_call(
-            operator,
-            arrays,
-            transposed=self.transposed,
-            kernel_size=self.kernel_size,
-            stride=self.stride,
-            padding=self.padding,
-            output_padding=self.output_padding,
-            dilation=self.dilation,
-            groups=self.groups if operator == "conv" else 1,
-            border=self.border,
-            affinity=affinity,
-            normalize="guide" in arrays and self.normalize_kernel,
-            return_mask="mask" in arrays,
-            backend=backend,
+            operator, arrays, affinity=affinity, return_mask="mask" in arrays, **options
         )
 
     def extra_repr(self) -> str:
@@ -300,6 +305,13 @@ class PacLayer(nn.Module):
             border="absent",
             backend=None,
         )
+
+
+@lru_cache(maxsize=1024)
+def _checked_once(operator: Operator, *names: str, **options: Any) -> Options:
+    """A layer's attributes seldom change, and checking them costs as much as a small call."""
+    arrays = dict.fromkeys(names, ...)
+    return check_call(operator, arrays, return_mask="mask" in arrays, **options).options
 
 
 def _changed(layer: nn.Module, **defaults: object) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -40,10 +40,8 @@ def describe(name: str, tensor: Tensor) -> Description:
 
 def is_channels_last(tensor: Tensor) -> bool:
     """By strides, as PyTorch's convolutions judge it: a slice or a single channel counts too."""
-    if tensor.ndim not in _CHANNELS_LAST:
-        return False
-    _, channel, *space = tensor.stride()
-    return channel == 1 and any([stride != 1 for stride in space])  # noqa: C419
+    strides = tensor.stride()
+    return len(strides) in _CHANNELS_LAST and strides[1] == 1 and any([s != 1 for s in strides[2:]])  # noqa: C419
 
 
 def memory_format(channels_last: bool, rank: int) -> torch.memory_format:
@@ -78,9 +76,12 @@ class Tensors(Memory):
     """Tensors that come from PyTorch's dispatcher, which has resolved lazy negation and zeros."""
 
     def signature(self, array: Tensor) -> Hashable:
-        shape, strides = array.shape, array.stride()
-        end = (array.storage_offset() + _span(shape, strides)) * array.itemsize
-        return shape, strides, array.dtype, array.device, end <= array.untyped_storage().nbytes()
+        # A storage can be shrunk under a tensor. Slices of one storage should share a signature.
+        room, offset = array.untyped_storage().nbytes(), array.storage_offset()
+        if offset:
+            size = array.itemsize
+            room = min(room - offset * size, _span(array.shape, array.stride()) * size)
+        return array.shape, array.stride(), array.dtype, array.is_cpu or array.device, room
 
     def describe(self, name: str, array: Tensor) -> Description:
         held, span = array.untyped_storage().nbytes(), _span(array.shape, array.stride())
@@ -109,14 +110,18 @@ class Tensors(Memory):
         return self.empty(layout, device).copy_(array)
 
     def context(self, device: Device) -> Context:
-        allocate = partial(self.scratch, device)
         if device.kind == "cpu":
-            return Context(device, allocate, torch.get_num_threads(), _HAS_OPENMP)
+            return _host_context(torch.get_num_threads())
+        allocate = partial(self.scratch, device)
         stream = torch.cuda.current_stream(device.ordinal).cuda_stream
         return Context(device, allocate, stream=stream, allow_tf32=allows_tf32())
 
 
-@lru_cache(maxsize=4096)
+@cache
+def _host_context(threads: int) -> Context:
+    return Context(CPU, partial(TENSORS.scratch, CPU), threads, _HAS_OPENMP)
+
+
 def _span(shape: Shape, strides: Shape) -> int:
     """How many elements lie from a tensor's first to its last."""
     if 0 in shape:

@@ -9,6 +9,7 @@ from pacx.testing import assert_matches_reference
 from tests import targets
 from tests.helpers import noise
 from tests.subprocesses import run_python
+from tests.watching import watch
 
 X, GUIDE = noise((1, 2, 8, 8), (1, 3, 8, 8))
 
@@ -19,8 +20,7 @@ def used(monkeypatch):
     monkeypatch.delenv("PACX_BACKEND", raising=False)
     names = []
     for name in ("reference", "numba_cpu"):
-        for direction in ("forward", "backward"):
-            monkeypatch.setattr(kernels.load(name), direction, lambda *_, n=name: names.append(n))
+        watch(monkeypatch, name, lambda _, name=name: names.append(name))
     return names
 
 
@@ -95,13 +95,10 @@ def test_importing_pacx_loads_no_framework():
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("fault", [1e-2, np.nan])
 def test_the_comparison_with_the_reference_can_fail(monkeypatch, direction, fault):
-    backend = kernels.load("numba_cpu")
-    honest = getattr(backend, direction)
+    def spoil(run):
+        if run.step == direction:
+            next(iter(run.outputs.values())).to_numpy().flat[-1] += fault
 
-    def faulty(problem, inputs, outputs, context):
-        honest(problem, inputs, outputs, context)
-        next(iter(outputs.values())).to_numpy().flat[-1] += fault
-
-    monkeypatch.setattr(backend, direction, faulty)
+    watch(monkeypatch, "numba_cpu", spoil)
     with pytest.raises(AssertionError, match="differs from the reference"):
         assert_matches_reference(pacx.pool, X, GUIDE, 3, backend="numba_cpu")

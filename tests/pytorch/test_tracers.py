@@ -52,7 +52,7 @@ def test_a_dispatch_mode_sees_both_directions(conv):
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            seen.append(function.name().partition(".")[0])
+            seen.append(function.name())
             return function(*args, **kwargs or {})
 
     y = layer(x, guide).sum()
@@ -60,7 +60,10 @@ def test_a_dispatch_mode_sees_both_directions(conv):
         y.backward()
         with torch.no_grad():
             layer(x, guide)
-    assert [name for name in seen if "pacx" in name] == ["pacx::backward", "pacx::forward"]
+    assert [name for name in seen if "pacx" in name] == [
+        "pacx::live_backward_4",
+        "pacx::live_forward_1",
+    ]
 
 
 def test_real_tensors_give_a_fake_result_in_a_fake_mode(conv):
@@ -127,6 +130,22 @@ def test_a_traced_model_loads_once_pacx_is_imported(tmp_path, imports):
         print(torch.allclose(found, y), found.requires_grad, type(torch.__loader__).__name__)
     """
     assert run_python(program) == "True True SourceFileLoader"
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_with_two_results_loads(tmp_path):
+    layer, x, guide = models.build("conv")
+    inputs, file = (x, guide, x[:, :1] > 0), tmp_path / "traced.pt"
+    layer.requires_grad_(False)
+    torch.jit.trace(lambda x, guide, mask: layer(x, guide, mask=mask), inputs).save(file)
+    assert_close(torch.jit.load(file)(*inputs), layer(x, guide, mask=inputs[2]))
+
+
+def test_a_graph_of_make_fx_can_be_differentiated(conv):
+    layer, x, guide = conv
+    with torch.no_grad():
+        graph = make_fx(layer)(x, guide)
+    assert_close(*(models.result_and_gradients(f, x, guide) for f in (graph, layer)))
 
 
 def test_forward_mode_is_told_from_reverse_mode():

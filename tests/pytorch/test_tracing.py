@@ -239,13 +239,13 @@ def test_opcheck(case):
         affinity = pacx.InversePower(torch.ones((), requires_grad=True), 0.5)
         options = {"affinity": affinity, "mask": x[:, :1] > 0, "return_mask": True}
         call = bind(pacx.adapting_kernel, (guide, 3), options)
-    inputs = form.arguments(call, forward_mode=False)
-    torch.library.opcheck(operators.overload(form.parse(inputs[0])), inputs)
+    inputs = form.arguments(call, "recorded")
+    torch.library.opcheck(operators.operator_for(inputs[0]), inputs)
     wanted = tuple(name for name in call.arrays if name != "mask")
     grad_y = torch.randn_like(operators.run(*inputs)[0])
-    inputs = form.arguments(call.backward(grad_y, wanted), forward_mode=False)
+    inputs = form.arguments(call.backward(grad_y, wanted), "recorded")
     torch.library.opcheck(
-        operators.overload(form.parse(inputs[0])),
+        operators.operator_for(inputs[0]),
         inputs,
         test_utils=("test_schema", "test_autograd_registration", "test_faketensor"),
     )

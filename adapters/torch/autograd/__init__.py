@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from itertools import compress
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ from pacx.adapters.torch import operators
 from pacx.adapters.torch.autograd.batching import mapped
 from pacx.adapters.torch.autograd.composed import apply_composed
 from pacx.adapters.torch.autograd.tangents import tangent
-from pacx.adapters.torch.operators.form import arguments, in_forward_mode, parse
+from pacx.adapters.torch.operators.form import Form, arguments, in_forward_mode, is_recorded, parse
 from pacx.adapters.torch.tensors import problem_of
 from pacx.spec.operands import operand
 from pacx.spec.problem import Call
@@ -31,17 +32,26 @@ Gradients = tuple[Tensor | None, ...]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def run(call: Call) -> Tensors:
+def run(call: Call, recorded: bool | None = None) -> Tensors:
     """The call's results, differentiable in every way."""
     is_backward, forward_mode = "grad_y" in call.arrays, in_forward_mode()
     if is_backward and not call.options.wanted:
         problem_of(call)
         return ()
-    inputs = arguments(call, forward_mode)
+    recorded = is_recorded() if recorded is None else recorded
+    inputs = arguments(call, "live" if not recorded else "pushed" if forward_mode else "recorded")
     # torch.jit can save an operator, but not a Function.
-    if not (forward_mode or torch.is_grad_enabled()) or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+    if not (forward_mode or torch.is_grad_enabled()) or (recorded and torch.jit.is_tracing()):  # type: ignore[attr-defined, no-untyped-call]
         return operators.run(*inputs)
-    outputs: Tensors = (_Backward if is_backward else _Forward).apply(*inputs)  # type: ignore[no-untyped-call]
+    outputs: Tensors
+    if not (is_backward or forward_mode or recorded):
+        try:
+            outputs = _ReverseOnly.apply(*inputs)  # type: ignore[no-untyped-call]
+            return outputs
+        except RuntimeError as error:  # the one public sign of torch.func, before anything runs
+            if "setup_context" not in str(error):
+                raise
+    outputs = (_Backward if is_backward else _Forward).apply(*inputs)  # type: ignore[no-untyped-call]
     return outputs
 
 
@@ -59,7 +69,7 @@ class _Call(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.form, ctx.size = parse(inputs[0]), inputs[1]
+        ctx.text, ctx.form, ctx.size = inputs[0], parse(inputs[0]), inputs[1]
         tensors = inputs[2 : 2 + len(ctx.form.names)]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
@@ -73,11 +83,11 @@ class _Call(torch.autograd.Function):
 class _Forward(_Call):
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor | None, *_: Any) -> Gradients:
-        wanted = _needed(ctx)
-        if grad_y is None or not wanted:
+        form = _backward_form(ctx.text, ctx.needs_input_grad)
+        if grad_y is None or not form.options.wanted:
             return _gradients(ctx, {})
-        found = run(_saved(ctx).backward(grad_y, wanted))
-        return _gradients(ctx, dict(zip(wanted, found, strict=True)))
+        found = run(form.call(ctx.size, (*ctx.saved_tensors, grad_y)))
+        return _gradients(ctx, dict(zip(form.options.wanted, found, strict=True)))
 
     @staticmethod
     def jvp(ctx: Any, _text: None, _size: Any, *tangents: Tensor | None) -> Gradients:
@@ -92,13 +102,26 @@ class _Forward(_Call):
         return (pushed, None) if form.options.return_mask else (pushed,)
 
 
+class _ReverseOnly(torch.autograd.Function):
+    """`_Forward` outside `torch.func`. Without `setup_context`, it is far cheaper to apply."""
+
+    @staticmethod
+    def forward(ctx: Any, text: str, size: Any, *tensors: Tensor) -> Tensors:
+        ctx.text, ctx.form, ctx.size = text, parse(text), size
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        return operators.run(text, size, *tensors)
+
+    backward = staticmethod(_Forward.backward)
+
+
 class _Backward(_Call):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Gradients:
         directions = _given(ctx.form.options.wanted, cotangents)
         if not directions:
             return _gradients(ctx, {})
-        wanted = [name for name in _needed(ctx) if name != "grad_y"]
+        wanted = _needed(ctx.form.names[:-1], ctx.needs_input_grad)
         return _gradients(ctx, _second_derivatives(*_split(_saved(ctx)), directions, wanted))
 
     @staticmethod
@@ -132,9 +155,16 @@ def _split(backward: Call) -> tuple[Call, Tensor]:
     return Call(backward.options._replace(wanted=()), arrays), grad_y
 
 
-def _needed(ctx: Any) -> tuple[str, ...]:
-    needed = compress(ctx.form.names, ctx.needs_input_grad[2:])
+def _needed(names: Sequence[str], needs_input_grad: Sequence[bool]) -> tuple[str, ...]:
+    needed = compress(names, needs_input_grad[2:])
     return tuple([name for name in needed if operand(name).has_gradient])
+
+
+@lru_cache(maxsize=1024)
+def _backward_form(text: str, needs_input_grad: tuple[bool, ...]) -> Form:
+    options, names, mode = parse(text)
+    options = options._replace(wanted=_needed(names, needs_input_grad))
+    return Form(options, (*names, "grad_y"), mode)
 
 
 def _given(names: Sequence[str], tensors: Sequence[Tensor | None]) -> dict[str, Tensor]:
@@ -164,19 +194,21 @@ def _map_operator(info: Any, dims: Any, text: str, size: Any, *tensors: Tensor) 
     form = parse(text)
 
     def bare(call: Call) -> Tensors:
-        return operators.run(*arguments(call, form.forward_mode))
+        return operators.run(*arguments(call, form.mode))
 
     results = mapped(bare, form.call(size, tensors), dims[2:], info.batch_size)
     return operators.as_returned(results), operators.as_returned([0] * len(results))
 
 
-def _register(overloads: Sequence[Any], function: type[_Call]) -> None:
-    for overload in overloads:
-        torch.library.register_autograd(
-            overload, function.backward, setup_context=function.setup_context, lib=operators.LIBRARY
-        )
-        torch.library.register_vmap(overload, _map_operator, lib=operators.LIBRARY)
+def _register() -> None:
+    library = operators.LIBRARY
+    for (direction, _, recorded), operator in operators.OPERATORS.items():
+        torch.library.register_vmap(operator, _map_operator, lib=library)
+        if recorded:
+            function = _Forward if direction == "forward" else _Backward
+            torch.library.register_autograd(
+                operator, function.backward, setup_context=function.setup_context, lib=library
+            )
 
 
-_register(operators.FORWARD, _Forward)
-_register(operators.BACKWARD, _Backward)
+_register()

@@ -1,21 +1,25 @@
-"""The operators `pacx::forward` and `pacx::backward`. Every call on tensors goes through one, so
-whatever traces, counts or fakes PyTorch's own operators sees pacx too.
+"""The operators, such as `pacx::forward_1`. Every call on tensors goes through one, so whatever
+traces, counts or fakes PyTorch's own operators sees pacx too.
 
 Their tensors have no names of their own, so a new operand or affinity changes no schema. They are
-not lists, and there is an overload for each number of results, because `is_grads_batched` cannot
-map an operator that takes or gives a list. `autograd` registers their derivatives.
+not lists, and there is an operator for each number of results, because `is_grads_batched` cannot
+map one that takes or gives a list.
+
+Each comes twice. A call that is recorded, to be run later, gets one whose derivatives `autograd`
+registers. A live call has a Function for those, and gets a bare one that is quicker to dispatch.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pacx.adapters.launch import launch
-from pacx.adapters.torch.operators.form import Form, in_forward_mode, parse
+from pacx.adapters.torch.operators.form import in_forward_mode, parse
 from pacx.adapters.torch.tensors import TENSORS, memory_format, problem_of, shapes_and_dtypes
 
 Tensors = tuple[Tensor, ...]
@@ -26,14 +30,16 @@ LIBRARY: Any = torch.library.Library("pacx", "FRAGMENT")  # type: ignore[no-unty
 
 def run(text: str, size: Sequence[int], *tensors: Tensor) -> Tensors:
     """Calls the operator that takes these `form.arguments`."""
-    found = overload(parse(text))(text, size, *tensors)
-    return found if isinstance(found, tuple) else (found,)
+    found = operator_for(text)(text, size, *tensors)
+    return found if type(found) is tuple else (found,)
 
 
-def overload(form: Form) -> Any:
-    if form.names[-1] == "grad_y":
-        return BACKWARD[len(form.options.wanted) - 1]
-    return FORWARD[form.options.return_mask]
+@lru_cache(maxsize=1024)
+def operator_for(text: str) -> Any:
+    options, names, mode = parse(text)
+    if names[-1] == "grad_y":
+        return OPERATORS["backward", len(options.wanted), mode != "live"]
+    return OPERATORS["forward", 1 + options.return_mask, mode != "live"]
 
 
 def as_returned(results: Sequence[Any]) -> Any:
@@ -44,7 +50,7 @@ def as_returned(results: Sequence[Any]) -> Any:
 def _real(text: str, size: Sequence[int], *tensors: Tensor) -> Any:
     form = parse(text)
     # A registered operator can have no forward-mode rule, and PyTorch would take it for zero.
-    if not form.forward_mode and in_forward_mode():
+    if form.mode == "recorded" and in_forward_mode():
         raise RuntimeError(
             "forward-mode derivatives cannot pass through pacx in an exported or compiled program; "
             "apply jvp to the model itself, and compile the function that does so"
@@ -68,15 +74,20 @@ def _fake(text: str, size: Sequence[int], *tensors: Tensor) -> Any:
     )
 
 
-def _define(direction: str, results: int) -> Any:
-    name = f"{direction}.gives{results}"
+def _define(direction: str, results: int, is_recorded: bool) -> Any:
+    # Not overloads of one name: torch.jit tells those apart by their arguments alone.
+    name = f"{direction}_{results}" if is_recorded else f"live_{direction}_{results}"
     slots = ", ".join(f"Tensor? t{index}=None" for index in range(MAX_TENSORS))
     schema = f"{name}(str form, SymInt[] size, {slots}) -> ({', '.join(['Tensor'] * results)})"
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"pacx::{name}", _fake, lib=LIBRARY)
-    return getattr(getattr(torch.ops.pacx, direction), f"gives{results}")
+    return getattr(torch.ops.pacx, name).default
 
 
-FORWARD = [_define("forward", results) for results in (1, 2)]
-BACKWARD = [_define("backward", results) for results in range(1, MAX_TENSORS)]
+OPERATORS = {
+    (direction, results, is_recorded): _define(direction, results, is_recorded)
+    for direction, most in (("forward", 2), ("backward", MAX_TENSORS - 1))
+    for results in range(1, most + 1)
+    for is_recorded in (True, False)
+}

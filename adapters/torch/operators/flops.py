@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from pacx.adapters.torch.operators import format_1
+from pacx.adapters.torch.operators import OPERATORS, format_1
 from pacx.adapters.torch.operators.form import parse
 from pacx.adapters.torch.tensors import problem_of
 from pacx.spec.operands import operand
 
 
-def flops(text: str, size: Sequence[int], *tensors: Any) -> int:
+def flops(text: str, size: Sequence[int], *tensors: Any, **_: Any) -> int:
     call = parse(text).call(size, tensors)
     problem, wanted = problem_of(call), call.options.wanted
     geometry = problem.geometry
@@ -37,7 +37,10 @@ def flops(text: str, size: Sequence[int], *tensors: Any) -> int:
     return products * applying + (1 + 2 * through_kernel) * adapting
 
 
-@register_flop_formula([torch.ops.pacx.forward, torch.ops.pacx.backward], get_raw=True)
-def _of_any_format(text: str, *arguments: Any, **_: Any) -> int:
-    is_format_1 = not isinstance(arguments[0], Sequence)
-    return flops(*format_1.migrate(text, arguments)) if is_format_1 else flops(text, *arguments)
+def _flops_of_format_1(text: str, *tensors: Any, **_: Any) -> int:
+    return flops(*format_1.migrate(text, tensors))
+
+
+register_flop_formula([op.overloadpacket for op in OPERATORS.values()], get_raw=True)(flops)
+_FORMAT_1 = [torch.ops.pacx.forward, torch.ops.pacx.backward]
+register_flop_formula(_FORMAT_1, get_raw=True)(_flops_of_format_1)

@@ -7,10 +7,12 @@ because a tracer may keep it symbolic.
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
@@ -18,23 +20,27 @@ from pacx.adapters.torch.tensors import check_dense, is_channels_last
 from pacx.spec.checks.arrays import for_each_axis
 from pacx.spec.problem import Call, Numbers, Options
 
+# "pushed" is recorded too, with a Function around the operator that pushes tangents through it.
+Mode = Literal["live", "recorded", "pushed"]
+
 
 class Form(NamedTuple):
     """What the text says."""
 
     options: Options
     names: tuple[str, ...]  # of the tensors
-    forward_mode: bool  # whether a Function around the operator pushes tangents through it
+    mode: Mode
 
     def call(self, size: Sequence[int], tensors: Sequence[Tensor | None]) -> Call:
         options = self.options._replace(size=tuple(size)) if size else self.options
         return Call(options, dict(zip(self.names, tensors, strict=False)))
 
 
-def arguments(call: Call, forward_mode: bool) -> tuple[Any, ...]:
+def arguments(call: Call, mode: Mode) -> tuple[Any, ...]:
     options, arrays = call
     for name, tensor in arrays.items():
-        check_dense(name, tensor)
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            check_dense(name, tensor)
     # Fixed while tracing, since a compiler may later hand over other strides.
     if "grad_y" in arrays:
         last = tuple([f"grad_{name}" for name in options.wanted if is_channels_last(arrays[name])])
@@ -44,22 +50,20 @@ def arguments(call: Call, forward_mode: bool) -> tuple[Any, ...]:
     if options.size is not None:
         rank = arrays["x" if "x" in arrays else "guide"].ndim - 2
         size, options = for_each_axis("size", options.size, rank), options._replace(size=None)
-    return text_of(options, tuple(arrays), forward_mode, last), size, *arrays.values()
+    return text_of(options, tuple(arrays), mode, last), size, *arrays.values()
 
 
 @lru_cache(maxsize=1024)
-def text_of(
-    options: Options, names: tuple[str, ...], forward_mode: bool, last: tuple[str, ...]
-) -> str:
+def text_of(options: Options, names: tuple[str, ...], mode: Mode, last: tuple[str, ...]) -> str:
     fields = options._replace(channels_last=last)._asdict()
-    return json.dumps(fields | {"names": names, "forward_mode": forward_mode})
+    return json.dumps(fields | {"names": names, "mode": mode})
 
 
 @lru_cache(maxsize=1024)
 def parse(text: str) -> Form:
     fields = json_fields(text)
-    names, forward_mode = fields.pop("names"), fields.pop("forward_mode")
-    return Form(Options(**fields), names, forward_mode)
+    names, mode = fields.pop("names"), fields.pop("mode")
+    return Form(Options(**fields), names, mode)
 
 
 def json_fields(text: str) -> dict[str, Any]:
@@ -69,6 +73,14 @@ def json_fields(text: str) -> dict[str, Any]:
 
 def _as_tuples(value: Any) -> Any:
     return tuple([_as_tuples(item) for item in value]) if isinstance(value, list) else value
+
+
+def is_recorded() -> bool:
+    """Whether the operators that are called now will be run again, without their Functions."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return True
+    make_fx = sys.modules.get("torch.fx.experimental.proxy_tensor")  # which is slow to import
+    return make_fx is not None and make_fx.get_proxy_mode() is not None
 
 
 def in_forward_mode() -> bool:

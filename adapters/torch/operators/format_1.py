@@ -32,7 +32,9 @@ def _migrate_text(text: str, names: tuple[str, ...]) -> str:
     forward_mode, were_last = fields.pop("forward_mode"), fields.pop("channels_last")
     results = {f"grad_{n}": n for n in fields["wanted"]} if "grad_y" in names else {"y": "x"}
     last = tuple([result for result, like in results.items() if like in were_last])
-    return text_of(Options(**fields, flags=flags), names, forward_mode, last)
+    return text_of(
+        Options(**fields, flags=flags), names, "pushed" if forward_mode else "recorded", last
+    )
 
 
 def _forward(text: str, *tensors: Any) -> tuple[Tensor, Tensor]:

@@ -88,7 +88,7 @@ def _link_row(job: Job, link: Link, length: int, guides: int, one_scale: bool) -
             for g in range(1, guides):
                 e = (load(f, g * pitch + i) - load(z, g * pitch + i)) * job.scales[g]
                 power = fma(-e, e, power)
-        store(row, i, exp2(power))
+        store(row, i, power)
 
 
 def pair_affinities(job: Job, length: int) -> None:
@@ -103,6 +103,10 @@ def pair_affinities(job: Job, length: int) -> None:
             _link_row(job, job.pairs.links[i], length, 1, False)
         else:
             _link_row(job, job.pairs.links[i], length, job.guide_channels, False)
+    for link in range(job.pairs.link_count):  # apart, so that each loop's chain is short
+        row = job.planes.ring + job.pairs.links[link].ring
+        for i in range(0, length, lanes(job)):
+            store(row, i, exp2(load(row, i)))
 
 
 def pull_back_pairs(job: Job, cell: int, lane: int) -> None:

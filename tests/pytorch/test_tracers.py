@@ -135,7 +135,7 @@ def test_a_traced_model_loads_once_pacx_is_imported(tmp_path, imports):
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_a_trace_with_two_results_loads(tmp_path):
     layer, x, guide = models.build("conv")
-    inputs, file = (x, guide, x[:, :1] > 0), tmp_path / "traced.pt"
+    inputs, file = (x, guide, x[:, :1] > 0), str(tmp_path / "traced.pt")
     layer.requires_grad_(False)
     torch.jit.trace(lambda x, guide, mask: layer(x, guide, mask=mask), inputs).save(file)
     assert_close(torch.jit.load(file)(*inputs), layer(x, guide, mask=inputs[2]))

@@ -266,7 +266,7 @@ class PacLayer(nn.Module):
         affinity: Affinity | None,
         backend: str | None,
     ) -> Call:
-        options = {
+        options: dict[str, Any] = {
             "transposed": self.transposed,
             "kernel_size": self.kernel_size,
             "stride": self.stride,

@@ -80,7 +80,7 @@ class Tensors(Memory):
         room, offset = array.untyped_storage().nbytes(), array.storage_offset()
         if offset:
             size = array.itemsize
-            room = min(room - offset * size, _span(array.shape, array.stride()) * size)
+            room = min(room - int(offset) * size, _span(array.shape, array.stride()) * size)
         return array.shape, array.stride(), array.dtype, array.is_cpu or array.device, room
 
     def describe(self, name: str, array: Tensor) -> Description:

@@ -369,7 +369,7 @@ def bind(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
 def run_channels_last(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`function(*args, **kwargs)` with a channels-last result, also on NumPy arrays."""
     options, arrays = bind(function, args, kwargs)
-    return _run(Call(options._replace(channels_last=("y",)), arrays))
+    return _run(Call(options.with_results((), ("y",)), arrays))
 
 
 def _run(call: Call) -> Any:

@@ -34,7 +34,8 @@ def gather(image: Tensor, geometry: Geometry, outside: float = 0) -> Tensor:
 
 def unfold(image: Tensor, geometry: Geometry) -> Tensor:
     """As `(N, C, *window, *output)`."""
-    return gather(image, geometry).reshape(*image.shape[:2], *geometry.window, *geometry.output)
+    sizes = [axis.window for axis in geometry.axes] + [axis.output for axis in geometry.axes]
+    return gather(image, geometry).reshape(*image.shape[:2], *sizes)
 
 
 def flat(taps: Tensor, geometry: Geometry) -> Tensor:

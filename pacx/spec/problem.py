@@ -45,6 +45,11 @@ class Options(NamedTuple):
     wanted: tuple[str, ...] = ()  # in backward, the arrays whose gradients are computed
     channels_last: tuple[str, ...] = ()  # the results that are not to be contiguous
 
+    def with_results(self, wanted: tuple[str, ...], channels_last: tuple[str, ...]) -> Options:
+        """Replaces the last two fields. PyTorch 2.6 cannot trace `_replace`."""
+        fields: Any = (*list(self)[:-2], wanted, channels_last)
+        return Options(*fields)
+
     def flag(self, name: str) -> int:
         return dict(self.flags).get(name, 0)
 
@@ -56,7 +61,7 @@ class Call(NamedTuple):
     arrays: dict[str, Array]
 
     def backward(self, grad_y: Array, wanted: tuple[str, ...]) -> Call:
-        return Call(self.options._replace(wanted=wanted), {**self.arrays, "grad_y": grad_y})
+        return Call(self.options.with_results(wanted, ()), {**self.arrays, "grad_y": grad_y})
 
 
 class Result(NamedTuple):

@@ -347,14 +347,22 @@ def _check_features(features: object, unary: tuple[int, ...]) -> Tensor:
 
 
 def _margins(space: Sequence[int], blur: int) -> list[int]:
-    return [(-size % blur + 1) // 2 for size in space]
+    return [((blur - size % blur) % blur + 1) // 2 for size in space]
 
 
 def _down(image: Tensor, blur: int) -> Tensor:
     if blur == 1:
         return image
     margins = _margins(image.shape[2:], blur)
-    return functional.avg_pool2d(image, blur, padding=margins, count_include_pad=False)
+    if not torch.onnx.is_in_onnx_export():
+        return functional.avg_pool2d(image, blur, padding=margins, count_include_pad=False)
+    # ONNX fixes a pooling's padding, which here follows the picture's size.
+    sides = margins[1], margins[1], margins[0], margins[0]
+    means, shares = (
+        functional.avg_pool2d(functional.pad(values, sides), blur)
+        for values in (image, torch.ones_like(image[:1, :1]))
+    )
+    return means / shares
 
 
 def _up(image: Tensor, blur: int, space: Sequence[int]) -> Tensor:

@@ -50,7 +50,7 @@ def assert_exports(module, inputs, others):
         )
 
 
-QUICK = ("transposed",)
+QUICK = ("transposed", "loose")
 
 
 @pytest.mark.parametrize(

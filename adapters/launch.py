@@ -57,10 +57,13 @@ class Launch:
         self.backend = kernels.select(options.backend, self.device, options.affinity)
 
         given = {name: Layout(shapes[name], strides[name] or (), dtypes[name]) for name in shapes}
+        last = set(options.channels_last)
+        if follows_layout:
+            followed = [name for name, layout in given.items() if layout.is_channels_last]
+            last.update([f"grad_{name}" for name in followed], ["y"] if "x" in followed else [])
         self.results = {
-            name: Layout.dense(shape, dtype, name in options.channels_last or follows)
+            name: Layout.dense(shape, dtype, name in last)
             for name, (shape, dtype) in problem.results(shapes, dtypes).items()
-            for follows in [follows_layout and is_channels_last(given.get(like(name)))]
         }
         # A result that no kernel writes is all ones or all zeros.
         is_idle = not problem.batch or not self.results
@@ -73,7 +76,7 @@ class Launch:
         inputs = _readable(given, unreadable, dtypes, self.backend.READS_HALF)
         outputs = {n: layout for n, layout in self.results.items() if n not in self._constants}
         outputs = _readable(outputs, [], dtypes, self.backend.READS_HALF)
-        self.layouts = {} if is_idle else inputs | outputs
+        self.layouts = inputs | outputs
         self._outputs = outputs
         self._conversions = [
             (index, layout)
@@ -108,17 +111,6 @@ class Launch:
         return tuple([found[name] for name in self.results])
 
 
-def like(result: str) -> str:
-    """The input whose layout a result follows."""
-    return "x" if result == "y" else result.removeprefix("grad_")
-
-
-def is_channels_last(image: Layout | None) -> bool:
-    if image is None or len(image.strides) < 3 or image.strides[1] != 1:
-        return False
-    return image.shape[1] > 1 and any(size > 1 for size in image.shape[2:])
-
-
 def _readable(
     layouts: Mapping[str, Layout], unreadable: list[str], dtypes: Mapping[str, str], half: bool
 ) -> dict[str, Layout]:
@@ -132,5 +124,5 @@ def _readable(
             "bool" if name == "output_mask" else stored if operand(name).has_x_dtype else working
         )
         if name in unreadable or layout.dtype != dtype or not (is_image or layout.is_contiguous):
-            found[name] = Layout.dense(layout.shape, dtype, is_image and is_channels_last(layout))
+            found[name] = Layout.dense(layout.shape, dtype, is_image and layout.is_channels_last)
     return found

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pacx.adapters.base import Description, Memory
-from pacx.kernels.contract import CPU, Context, Device, Layout
+from pacx.kernels.contract import CPU, Context, Device, Layout, span
 from pacx.spec.checks.arrays import check_arrays, check_devices
 from pacx.spec.geometry import Shape
 from pacx.spec.operands import FLOAT_DTYPES
@@ -80,12 +80,12 @@ class Tensors(Memory):
         room, offset = array.untyped_storage().nbytes(), array.storage_offset()
         if offset:
             size = array.itemsize
-            room = min(room - int(offset) * size, _span(array.shape, array.stride()) * size)
+            room = min(room - int(offset) * size, span(array.shape, array.stride()) * size)
         return array.shape, array.stride(), array.dtype, array.is_cpu or array.device, room
 
     def describe(self, name: str, array: Tensor) -> Description:
-        held, span = array.untyped_storage().nbytes(), _span(array.shape, array.stride())
-        if span and held < (needed := (array.storage_offset() + span) * array.itemsize):
+        held, extent = array.untyped_storage().nbytes(), span(array.shape, array.stride())
+        if extent and held < (needed := (array.storage_offset() + extent) * array.itemsize):
             raise RuntimeError(
                 f"{name} has a storage of {held} bytes, expected {needed} for its shape "
                 f"{tuple(array.shape)}: it was freed or resized"
@@ -120,13 +120,6 @@ class Tensors(Memory):
 @cache
 def _host_context(threads: int) -> Context:
     return Context(CPU, partial(TENSORS.scratch, CPU), threads, _HAS_OPENMP)
-
-
-def _span(shape: Shape, strides: Shape) -> int:
-    """How many elements lie from a tensor's first to its last."""
-    if 0 in shape:
-        return 0
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 TENSORS = Tensors()

@@ -44,6 +44,13 @@ class Layout(NamedTuple):
         steps = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
         return all(size == 1 or stride == dense for size, stride, dense in steps)
 
+    @property
+    def is_channels_last(self) -> bool:
+        """Of an image with several channels and several pixels."""
+        if len(self.strides) < 3 or self.strides[1] != 1:
+            return False
+        return self.shape[1] > 1 and any(size > 1 for size in self.shape[2:])
+
     def at(self, address: int, owner: object = None) -> Buffer:
         return Buffer(address, *self, owner)
 
@@ -54,6 +61,13 @@ def contiguous_strides(shape: Shape) -> Shape:
         strides.append(step)
         step *= size
     return tuple(reversed(strides))
+
+
+def span(shape: Shape, strides: Shape) -> int:
+    """How many elements lie between an array's first and its last in memory, both included."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * abs(stride) for size, stride in zip(shape, strides, strict=True))
 
 
 class Buffer(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from pacx.kernels.cupy_raw.plan import tiles
-from pacx.kernels.cupy_raw.plan.affinity import Affinity, in_memory
+from pacx.kernels.cupy_raw.plan.affinity import Affinity, in_memory, sum_parameter_gradients
 from pacx.kernels.cupy_raw.plan.arguments import ABSENT, NamedLayout, View, pointer
 from pacx.kernels.cupy_raw.plan.bands import Band, Map, whole
 from pacx.kernels.cupy_raw.plan.builder import Builder
@@ -81,7 +81,7 @@ class GuideStage:
             grad_centers.cropped(band.outputs).image(),
             self.affinity.gradients(tables),
         )
-        self.affinity.total(tables)
+        sum_parameter_gradients(self.builder, tables)
         add_grad_logits(self.builder, band.map, band.outputs, slope)
         if grad_guide.array:
             grad_neighbours = self.neighbours(grad_guide).cropped(band.inputs)

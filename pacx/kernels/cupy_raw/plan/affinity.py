@@ -129,11 +129,12 @@ class Affinity:
         """The tables as a `ParameterGradients`."""
         return tuple([field for name, _ in self._slots for field in partials(tables.get(name))])
 
-    def total(self, tables: dict[str, NamedLayout]) -> None:
-        builder = self.builder
-        for name, table in tables.items():
-            result = builder.arrays[f"grad_{name}"]
-            if name == "spatial_sigma" and result.size > 1:
-                builder.total(table, result, pitch=3, first=3 - builder.rank)
-            else:
-                builder.total(table, result)
+
+def sum_parameter_gradients(builder: Builder, tables: dict[str, NamedLayout]) -> None:
+    """From each parameter's table of shares. That of `spatial_sigma` has three lifted axes."""
+    for name, table in tables.items():
+        result = builder.arrays[f"grad_{name}"]
+        if name == "spatial_sigma" and result.size > 1:
+            builder.total(table, result, pitch=3, first=3 - builder.rank)
+        else:
+            builder.total(table, result)

@@ -14,10 +14,6 @@ from pacx.spec.geometry import Shape
 NULL: Argument = (0,)
 
 
-def dense_strides(shape: Shape, channels_last: bool) -> Shape:
-    return contract.Layout.dense(shape, "", channels_last).strides
-
-
 def lift(values: Shape, fill: int) -> Triple:
     return (fill,) * (3 - len(values)) + values
 
@@ -36,12 +32,11 @@ class NamedLayout(NamedTuple):
 
     @property
     def span(self) -> int:
-        """How many elements lie between its first and its last in memory, both included."""
-        return 1 + sum((n - 1) * abs(s) for n, s in zip(self.shape, self.strides, strict=True))
+        return contract.span(self.shape, self.strides)
 
     @property
     def is_channels_last(self) -> bool:
-        return self.shape[1] > 1 and self.strides[1] == 1 and prod(self.shape[2:]) > 1
+        return contract.Layout(self.shape, self.strides, self.dtype).is_channels_last
 
     def address(self, element: int = 0) -> Address:
         return Address(self.name, element * ITEM_BYTES[self.dtype])

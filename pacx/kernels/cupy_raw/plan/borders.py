@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 
-from pacx.kernels.cupy_raw.plan.arguments import NamedLayout, dense_strides
+from pacx.kernels.contract import Layout
+from pacx.kernels.cupy_raw.plan.arguments import NamedLayout
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.cell_bands import CellBand
 from pacx.kernels.cupy_raw.plan.schedule import WARP, WARPS, Argument, ceil_div
@@ -47,7 +48,8 @@ def written_out(builder: Builder) -> Iterator[None]:
 
 def _copy(builder: Builder, array: NamedLayout, space: tuple[int, ...]) -> NamedLayout:
     copy = builder.scratch(f"padded {array.name}", (*array.shape[:2], *space), array.dtype)
-    return copy._replace(strides=dense_strides(copy.shape, array.is_channels_last))
+    dense = Layout.dense(copy.shape, copy.dtype, array.is_channels_last)
+    return copy._replace(strides=dense.strides)
 
 
 def _launch(

@@ -6,7 +6,7 @@ Nothing is enlarged. A K that is not given exists for one band of outputs at a t
 from __future__ import annotations
 
 from pacx.kernels.cupy_raw.plan.adapt import output_mask
-from pacx.kernels.cupy_raw.plan.affinity import Affinity
+from pacx.kernels.cupy_raw.plan.affinity import Affinity, sum_parameter_gradients
 from pacx.kernels.cupy_raw.plan.arguments import ABSENT, View
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.cell_bands import CellBand
@@ -122,7 +122,7 @@ class _GuideStage:
             self.affinity.gradients(tables),
         )
         self._launch("adapt_cells_grad_centers", band, band.blocks, (), arguments)
-        self.affinity.total(tables)
+        sum_parameter_gradients(self.builder, tables)
         add_grad_logits(builder, band.as_map(), band.outputs, kernel)
         if grad_guide.array:
             reach, blocks = band.reach()

@@ -128,10 +128,6 @@ class Access(NamedTuple):
         fitting = [u for u in units if all(n * item % u == 0 for n in (channels, *steps))]
         return cls(max(fitting, default=item), item)
 
-    @property
-    def is_async(self) -> bool:
-        return self.unit >= 4
-
     def shortest_run(self, channels: int) -> int:
         """The fewest adjacent pixels that fill a sector."""
         return ceil_div(SECTOR_BYTES, self.item * (channels if self.unit else 1))

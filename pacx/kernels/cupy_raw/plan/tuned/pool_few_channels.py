@@ -135,12 +135,7 @@ class _Pooling:
         )
         grad_x.finish()
         grad_guide.finish()
-        for name, table in tables.items():
-            result = builder.arrays[f"grad_{name}"]
-            if name == "spatial_sigma" and result.size > 1:
-                builder.total(table, result, pitch=3, first=3 - builder.rank)
-            else:
-                builder.total(table, result)
+        affinity.sum_parameter_gradients(builder, tables)
 
     def _block(self, planes: int, in_registers: int) -> _Block | None:
         """The first crew that has room for a tile, with the largest that fits."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -244,23 +244,14 @@ class XlaBuffers(Memory):
         return Context(device, allocate, stream=self._stream, allow_tf32=self._allow_tf32)
 
 
-class _XlaStream(NamedTuple):
-    handle: int
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
-
-
 def _cuda_scratch(handle: int, shape: Shape, dtype: str) -> Buffer:
     """A callback cannot allocate from XLA, so scratch is CuPy's, ordered on XLA's stream."""
     import cupy
 
+    from pacx.kernels.cupy_raw.run.launcher import cupy_stream
+
     current = cupy.cuda.get_current_stream()
-    if hasattr(cupy.cuda.Stream, "from_external"):
-        stream = cupy.cuda.Stream.from_external(_XlaStream(handle))
-    else:
-        stream = cupy.cuda.ExternalStream(handle)
-    stream.use()  # leaving a `with stream` would forget a stream that was chosen by `use`
+    cupy_stream(handle).use()  # leaving a `with` would forget a stream that was chosen by `use`
     try:
         array = cupy.empty(shape, dtype)
     finally:

@@ -42,7 +42,7 @@ Device = torch.device | str | int | None
 
 
 class PacLayer(TraceableModule):
-    """What all the layers share: the geometry, the guide stage and the call."""
+    """What all the layers share: the geometry, the affinity and the call."""
 
     rank: ClassVar[int]
     transposed: ClassVar[bool] = False
@@ -148,7 +148,9 @@ class PacLayer(TraceableModule):
         self._affinity_class, self._affinity_tensors = type(affinity), tuple(arrays)
         self._affinity_values = tuple([(name, getattr(affinity, name)) for name in names])
 
-    def _add_guide_stage(self, channels: int, affinity: Affinity | None, **factory: Any) -> None:
+    def _add_affinity_tensors(
+        self, channels: int, affinity: Affinity | None, **factory: Any
+    ) -> None:
         if affinity is not None:
             self._add_affinity(check_affinity_type(affinity), **factory)
         inverse = parse_kernel_type(self.kernel_type)
@@ -393,11 +395,11 @@ class PacConvNd(PacLayer):
             del self.weight
         shape = (*channels, *self.kernel_size)
         self._add_tensor("weight", shape, learned=filler not in fillers.CONSTANT, **factory)
-        self._add_guide_stage(self.out_channels, affinity, **factory)
+        self._add_affinity_tensors(self.out_channels, affinity, **factory)
         self._finish_building("pool" if shared_filters else "conv", affinity)
 
     def reset_parameters(self) -> None:
-        """Applies the filler again, and restarts the guide stage's parameters."""
+        """Applies the filler again, and restarts the affinity's parameters."""
         super().reset_parameters()
         fillers.fill(self)
 
@@ -557,7 +559,9 @@ class _PacPool(PacLayer):
             border=border,
         )
         self.out_channels = check_integer("out_channels", out_channels, -1, limits.MAX_AXIS)
-        self._add_guide_stage(self.out_channels, affinity, device=device, dtype=check_dtype(dtype))
+        self._add_affinity_tensors(
+            self.out_channels, affinity, device=device, dtype=check_dtype(dtype)
+        )
         self._finish_building("pool", affinity)
 
 

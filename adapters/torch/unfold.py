@@ -16,7 +16,7 @@ def rows(image: Tensor, geometry: Geometry, outside: float = 0) -> Iterator[Tens
     A row is a tap of the first axis, with all those of the others.
     """
     rank = len(geometry.axes)
-    image = torch.nn.functional.pad(image, (0, 1) * rank, value=outside)  # the cell for outside
+    image = torch.nn.functional.pad(image, (0, 1) * rank, value=outside)  # the pixel for outside
     first, *others = [_table(geometry, axis, image) for axis in geometry.axes]
     for done, table in enumerate(others):
         along = 3 + 2 * done  # after the taps and the outputs of the axes that are done
@@ -64,7 +64,7 @@ def offsets(geometry: Geometry, like: Tensor) -> Tensor:
 
 
 def _table(geometry: Geometry, axis: Axis, like: Tensor) -> Tensor:
-    """One axis's cell for each tap and output."""
+    """One axis's input position for each tap and output."""
     i, inside = geometry.locate(axis, *_ranges(axis.window, axis.output, like))
     return torch.where(inside, i, axis.input)
 

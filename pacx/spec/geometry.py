@@ -80,7 +80,7 @@ class Geometry(NamedTuple):
         return prod(self.window)
 
     def locate(self, axis: Axis, t: Integers, q: Integers) -> tuple[Integers, Any]:
-        """`i(q, t)` on one axis, and whether it is a cell of the input.
+        """`i(q, t)` on one axis, and whether that is a position in the input.
 
         Where it is not, the tap is absent or, with the border "zeros", present and zero.
         """

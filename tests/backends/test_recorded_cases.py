@@ -14,7 +14,7 @@ FUNCTIONS = {
 }
 
 
-def guide_stage(args, arrays):
+def affinity_options(args, arrays):
     options = {"channel_wise": args.get("channel_wise", False)}
     if "state/smooth_kernel" in arrays:
         options["smoothing"] = arrays["state/smooth_kernel"][0, 0]
@@ -35,7 +35,7 @@ def guide_stage(args, arrays):
 @pytest.mark.parametrize("case", recorded.cases(*FUNCTIONS), ids=lambda case: case["name"])
 def test_recorded_case(target, case):
     args, arrays = case["args"], recorded.arrays(case)
-    options = guide_stage(args, arrays)
+    options = affinity_options(args, arrays)
     x, guide, weight, bias = (arrays.get(k) for k in ("x", "guide", "state/weight", "state/bias"))
     dense, pooling = FUNCTIONS[case["layer"]]
     if dense and not args["shared_filters"]:

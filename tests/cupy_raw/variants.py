@@ -1,7 +1,7 @@
 """Checks a tuned variant against `reference`, on any rig, at the level of the backend's contract.
 
 There every array's place is ours to choose, results included: each lies in a buffer of NaN, so a
-cell that nobody writes shows, and so does a write just outside.
+value that nobody writes shows, and so does a write just outside.
 """
 
 import importlib
@@ -161,19 +161,19 @@ class _Placed:
         self.end = self.start + int(np.prod(shape)) * kind.itemsize
         spare = np.full(self.end + 2 * MARGIN, 0xFF, np.uint8)
         self.memory = spare[-spare.ctypes.data % MARGIN :][: self.end + MARGIN]
-        cells = self.memory[self.start : self.end].view(kind)
+        elements = self.memory[self.start : self.end].view(kind)
         if channels_last:
-            self.array = np.moveaxis(cells.reshape(shape[0], *shape[2:], shape[1]), -1, 1)
+            self.array = np.moveaxis(elements.reshape(shape[0], *shape[2:], shape[1]), -1, 1)
         else:
-            self.array = cells.reshape(shape)
+            self.array = elements.reshape(shape)
         if values is not None:
             self.array[...] = values
         strides = tuple(stride // kind.itemsize for stride in self.array.strides)
         self.layout = NamedLayout(name, tuple(shape), strides, dtype)
 
     def values(self):
-        cells = self.array.view(np.uint8) if self.array.dtype == bool else self.array
-        return np.array(cells, np.float64, order="C")
+        elements = self.array.view(np.uint8) if self.array.dtype == bool else self.array
+        return np.array(elements, np.float64, order="C")
 
     def margins_are_whole(self):
         return (self.memory[: self.start] == 0xFF).all() and (self.memory[self.end :] == 0xFF).all()

@@ -187,7 +187,7 @@ def test_state(layer, parameters, buffers):
     assert {name: t.shape for name, t in layer.state_dict().items()} == parameters | buffers
 
 
-def test_starting_values_of_the_guide_stage():
+def test_starting_values_of_the_affinity():
     layer = pac.PacPool2d(3, 1, 0, 1, "inv_1e-1_-0.7", "gaussian", dtype=torch.float64)
     assert (layer.inv_alpha.item(), layer.inv_lambda.item()) == (0.1, -0.7)
     assert (layer.smooth_kernel[0, 0] * 16).tolist() == [[1, 2, 1], [2, 4, 2], [1, 2, 1]]

@@ -38,6 +38,6 @@ class Taps:
     def scatter(self, taps: Real) -> Real:
         """The adjoint of `gather`."""
         image = np.zeros((*taps.shape[:2], prod(self.geometry.input)))
-        cells: Any = (..., self.index[self.inside])
-        np.add.at(image, cells, taps[:, :, self.inside])
+        positions: Any = (..., self.index[self.inside])
+        np.add.at(image, positions, taps[:, :, self.inside])
         return image

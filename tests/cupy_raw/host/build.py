@@ -91,10 +91,10 @@ def entry(kernel, sanitizer="", fault=None):
 
 
 def _as_variables(constants):
-    cells = (f"host_constants[{i}]" for i in itertools.count())
+    variables = (f"host_constants[{i}]" for i in itertools.count())
     return tuple(
-        (name, tuple(next(cells) for _ in value) if isinstance(value, tuple) else next(cells))
-        for name, value in constants
+        (name, tuple(next(variables) for _ in n) if isinstance(n, tuple) else next(variables))
+        for name, n in constants
     )
 
 
@@ -103,10 +103,10 @@ def _entry(kernel, sanitizer, fault):
     macros, count = [], 0
     for name, constant in kernel.constants:
         is_point = isinstance(constant, tuple)
-        cells = [str(cell).lower() for cell in (constant if is_point else [constant])]
-        value = f"(Point{{{', '.join(cells)}}})" if is_point else cells[0]
+        parts = [str(part).lower() for part in (constant if is_point else [constant])]
+        value = f"(Point{{{', '.join(parts)}}})" if is_point else parts[0]
         macros.append(f"#define {name} {value}\n")
-        count += len(cells)
+        count += len(parts)
     text = source.text(kernel.name)
     head = f'{source.type_definitions(kernel)}#include "cuda.h"\n{"".join(macros)}'
     program = (

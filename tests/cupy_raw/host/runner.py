@@ -94,7 +94,7 @@ def _c_array(kind, values):
 
 
 def _poison(address, size):
-    """NaN in every float type, so that a cell which no thread writes cannot pass."""
+    """NaN in every float type, so that an element which no thread writes cannot pass."""
     ctypes.memset(address, 0xFF, int(size))
 
 

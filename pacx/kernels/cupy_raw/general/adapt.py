@@ -34,7 +34,7 @@ def kernel_to_overwrite(builder: Builder, affinity: Affinity) -> tuple[View, boo
     return builder.view("stored_kernel"), affinity.needs_divisors
 
 
-class GuideStage:
+class AdaptStage:
     def __init__(self, builder: Builder) -> None:
         self.builder, problem = builder, builder.problem
         self.heads, self.affinity = problem.heads, Affinity(builder)

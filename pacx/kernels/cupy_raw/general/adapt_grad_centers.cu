@@ -1,4 +1,4 @@
-// The guide stage backward, as far as it belongs to an output. With D as in affinity.cuh:
+// The adapt stage backward, as far as it belongs to an output. With D as in affinity.cuh:
 //
 //     grad_A = (grad_K - sum(t) K * grad_K if NORMALIZE) * M * gain
 //     slope[n,h,t,q] = grad_A * dA/dD

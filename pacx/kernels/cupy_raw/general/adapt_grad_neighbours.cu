@@ -1,4 +1,4 @@
-// The guide stage backward, as far as it belongs to an input. An ADJOINT kernel:
+// The adapt stage backward, as far as it belongs to an input. An ADJOINT kernel:
 //
 //     grad_neighbours[n,g,i] += sum over the (t,q) that read i of slope[n,h,t,q] * d term / df
 //

@@ -24,7 +24,8 @@ def phase_taps(axis: Axis) -> int:
 
 
 class Map(NamedTuple):
-    """The map of `phase.cuh`: each axis's `output` is a kernel's own, `input` its source."""
+    """The map of `phase.cuh`: each axis's `output` counts the positions that a kernel writes,
+    and `input` those that it reads."""
 
     axes: tuple[Axis, ...]  # three
     rank: int

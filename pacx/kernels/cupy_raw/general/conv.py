@@ -13,7 +13,7 @@ from pacx.kernels.cupy_raw.support.plan import grad_bias
 
 # The most rows whose sums a thread's registers hold, by the factors' type.
 MAX_HEIGHT = {"float16": 128, "bfloat16": 128, "tf32": 128, "float32": 64, "float64": 32}
-INPUT_ROW_BYTES = 128  # the same where the input's gradient is in registers too
+INPUT_ROW_BYTES = 128  # of a column's factors, where the input's gradient is in registers too
 PIECE_ELEMENTS = 16 * (WARP + 4)
 MAX_COPY_ELEMENTS = 2**24  # in all the copies of the weight's gradient
 # Tensor cores cut off each sum that they add to. One of this many terms drifts by under 1e-3.

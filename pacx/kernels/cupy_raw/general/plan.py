@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pacx.kernels.cupy_raw.general import conv, pool, pool_recomputed
-from pacx.kernels.cupy_raw.general.adapt import GuideStage
+from pacx.kernels.cupy_raw.general.adapt import AdaptStage
 from pacx.kernels.cupy_raw.general_cells import plan as cells
 from pacx.kernels.cupy_raw.plan.builder import Builder
 
@@ -22,12 +22,12 @@ def plan(builder: Builder) -> None:
     if cells.applies(builder):
         cells.plan(builder)
     elif kind == "adapt":
-        guide = GuideStage(builder)
-        (guide.forward if builder.is_forward else guide.backward)()
+        adapt = AdaptStage(builder)
+        (adapt.forward if builder.is_forward else adapt.backward)()
     elif kind == "fused" and builder.is_forward:
-        pool.Pooling(builder).forward_from_guide(GuideStage(builder))
+        pool.Pooling(builder).forward_from_guide(AdaptStage(builder))
     elif kind == "fused":
-        pool_recomputed.backward(builder, GuideStage(builder))
+        pool_recomputed.backward(builder, AdaptStage(builder))
     else:
         is_conv = builder.problem.options.operator == "conv"
         apply = conv.Dense(builder) if is_conv else pool.Pooling(builder)

@@ -30,7 +30,7 @@ class Pooling:
         y = self.builder.view("y").cropped(self.band.outputs)
         self._pool(self.band.map, affinity.mask_alone(self.mask), self.x, y)
 
-    def forward_from_guide(self, stage: adapt.GuideStage) -> None:
+    def forward_from_guide(self, stage: adapt.AdaptStage) -> None:
         builder = self.builder
         divisors = adapt.divisors(builder) if builder.has("output_mask") else ABSENT
         self._pool(self.band.map, stage.guide, self.x, builder.view("y"), divisors)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pacx.kernels.cupy_raw.general import tiles
-from pacx.kernels.cupy_raw.general.adapt import GuideStage
+from pacx.kernels.cupy_raw.general.adapt import AdaptStage
 from pacx.kernels.cupy_raw.general.bands import Map
 from pacx.kernels.cupy_raw.plan.arguments import View
 from pacx.kernels.cupy_raw.plan.builder import Builder
@@ -19,7 +19,6 @@ def applies(builder: Builder) -> bool:
     problem = builder.problem
     return (
         not lacking(needs_plain_windows(builder))
-        and problem.options.operator == "pool"
         and problem.options.affinity == "gaussian"
         and max(problem.in_channels, problem.guide_channels) <= MAX_CHANNELS * problem.heads
         and not builder.has("weight")
@@ -27,7 +26,7 @@ def applies(builder: Builder) -> bool:
     )
 
 
-def backward(builder: Builder, stage: GuideStage) -> None:
+def backward(builder: Builder, stage: AdaptStage) -> None:
     grad_guide, forward = builder.from_zero("grad_guide"), stage.band.map
     problem, heads = builder.problem, stage.heads
     channels = {"CHANNELS": problem.in_channels // heads, "GUIDE_CHANNELS": stage.guide.channels}

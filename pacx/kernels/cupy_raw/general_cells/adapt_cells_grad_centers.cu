@@ -1,4 +1,4 @@
-// The guide stage backward for windows of cells, as far as it belongs to an output:
+// The adapt stage backward for windows of cells, as far as it belongs to an output:
 //
 //     grad_A = (grad_K - sum(t) K * grad_K if NORMALIZE) * M * gain
 //     slope[n,h,t,q] = grad_A * dA/dD
@@ -32,9 +32,9 @@ KERNEL adapt_cells_grad_centers(Cells cells, Field heads, Guide guide, Field has
   output.for_each_tap(guide.mask, [&](const CellTap& tap) {
     if (!affinities.counts(tap)) return;  // K is zero there, and so is the slope
     const Real grad = at(grad_kernel, tap) - mean, mask = MASKED ? tap.mask : 1;
-    Real& cell = at(kernel, tap);
-    if (EXPONENTIAL) cell = slopes.of_exponential(true, grad, cell, output.offset(tap));
-    else cell = slopes.of_weight(true, grad, mask * gain, affinities.distance(tap, slopes));
+    Real& k = at(kernel, tap);
+    if (EXPONENTIAL) k = slopes.of_exponential(true, grad, k, output.offset(tap));
+    else k = slopes.of_weight(true, grad, mask * gain, affinities.distance(tap, slopes));
   });
   slopes.put(grads, output.row, head);
 

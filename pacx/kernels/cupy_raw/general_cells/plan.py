@@ -20,11 +20,11 @@ def plan(builder: Builder) -> None:
     if builder.stage.kind == "apply":
         CellPooling(builder).apply()
         return
-    guide = _GuideStage(builder)
-    (guide.forward if builder.is_forward else guide.backward)()
+    stage = _AdaptStage(builder)
+    (stage.forward if builder.is_forward else stage.backward)()
 
 
-class _GuideStage:
+class _AdaptStage:
     """From the guide and the logits to K, and back."""
 
     def __init__(self, builder: Builder) -> None:

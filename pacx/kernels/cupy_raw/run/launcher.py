@@ -49,11 +49,8 @@ class Launcher:
         self._scratch_shape = (end // 4,)
         with entered(ordinal):
             self._steps = [
-                (_function(launch), launch.grid, (launch.kernel.threads,), arguments, shared)
-                for launch, arguments in zip(
-                    schedule.launches, self._binding.arguments, strict=True
-                )
-                for shared in [launch.shared_bytes]
+                (_function(each), each.grid, (each.kernel.threads,), arguments, each.shared_bytes)
+                for each, arguments in zip(schedule.launches, self._binding.arguments, strict=True)
             ]
 
     def __call__(self, addresses: Sequence[int], context: Context) -> None:
@@ -61,7 +58,7 @@ class Launcher:
         if self._offsets:
             scratch = context.allocate(self._scratch_shape, "float32")
             addresses = [*addresses, *[scratch.address + offset for offset in self._offsets]]
-        stream = _stream(context.stream or LEGACY_STREAM)
+        stream = cupy_stream(context.stream or LEGACY_STREAM)
         with self._turn, entered(self._ordinal):
             self._binding.fill(addresses)
             for function, grid, block, arguments, shared_bytes in self._steps:
@@ -92,7 +89,7 @@ class _StreamHandle(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _stream(handle: int) -> Any:
+def cupy_stream(handle: int) -> Any:
     """It only names the stream, and owns nothing."""
     cuda = _cupy().cuda
     if hasattr(cuda.Stream, "from_external"):  # CuPy 14 deprecates the other way

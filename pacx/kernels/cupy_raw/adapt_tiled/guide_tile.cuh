@@ -109,7 +109,7 @@ template <int SITES, bool SWAPPED = false> struct GuideTile {
       for_each_pair<PLANE_DEPTH>(buffer, plane, [&](Pixel own, Pixel tap, int c, float f, float z) {
         if (!is_whole(own, tap)) return;
         float& sum = sums[own.y / UP][tap.y * WINDOW.x + tap.x];
-        if (PLAIN_SQUARES) sum = add_square(sum, SCALED ? (f - z) * factor[c] : f - z);
+        if (PLAIN_SQUARES) sum = add_difference<SCALED>(sum, f - z, factor[c]);
         else sum = ASK(add_term(sum, f, z, factor[c]));
       });
     });

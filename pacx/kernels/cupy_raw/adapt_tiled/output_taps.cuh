@@ -60,12 +60,6 @@ DEVICE bool is_whole(Pixel own, Pixel tap) {
   return tap.y % UP == first_whole_tap(own).y && tap.x % UP == first_whole_tap(own).x;
 }
 
-struct FastMath {
-  static DEVICE float log2(float value) { return fast_log2(value); }
-  static DEVICE float exp2(float exponent) { return fast_exp2(exponent); }
-  static DEVICE float divide(float a, float b) { return a * fast_reciprocal(b); }
-};
-
 struct Divisor {
   float value, gain;
 };
@@ -121,8 +115,8 @@ struct OutputTaps {
 
   // Replaces the sums over the guide's channels by K.
   DEVICE Divisor weigh(float* k) const {
-    const float scale = PLAIN_SQUARES && !SCALED ? guide.factor(head, 0) : 1;
-    const float rate = RATE * scale * scale, lowest = -largest_finite(0.f);
+    const float rate = PLAIN_SQUARES ? rate_of_sum<SCALED>(guide.factor(head, 0)) : RATE;
+    const float lowest = -largest_finite(0.f);
     const auto exponent = [&](float sum, Pixel tap) {
       float rest = SPATIAL ? row_term[tap.y] + column_term[tap.x] : 0;
       if (LOGITS) rest = fmaf(logit(tap), -2 * RATE * UNIT * UNIT, rest);
@@ -152,7 +146,7 @@ struct OutputTaps {
   }
 
  private:
-  static constexpr float RATE = -0.7213475204444817f;  // exp(-D / 2) = 2^(RATE * D)
+  static constexpr float RATE = GAUSSIAN_RATE;
   static constexpr float UNIT = PLAIN_SQUARES ? 1 : ASK(UNIT);
 
   DEVICE int present_taps() const {

@@ -1,5 +1,5 @@
-// All that the general kernels know of each affinity; plan/affinity.py has the host's part. With
-// f the guide at a tap and z at the center, every affinity is a function of one distance:
+// All that kernels know of each affinity; affinity.py has the host's part. With f the guide at a
+// tap and z at the center, every affinity is a function of one distance:
 //
 //     D = sum over the head's channels of term(f, z)
 //         + sum over axes of (offset / spatial_sigma)^2 - 2 * logit
@@ -8,6 +8,7 @@
 //
 // Kernels hold D * UNIT^2, which stays in range where D would not. Slopes are those of D itself.
 #pragma once
+#include "gaussian.cuh"
 #include "stack.cuh"
 
 #ifndef PLANNED
@@ -30,7 +31,7 @@ struct Weight {
 // A value as a gradient sees it: where it has no weight, it may be infinite.
 DEVICE Real if_weighted(Real weight, Real value) { return weight == 0 ? 0 : value; }
 
-// The functions that a weight is made with. Tuned kernels bring faster ones.
+// The functions that a weight is made with. Tuned kernels use FastMath of primitives.cuh.
 struct ExactMath {
   static DEVICE Real log2(Real value) { return binary_log(value); }
   static DEVICE Real exp2(Real exponent) { return power_of_two(exponent); }
@@ -111,8 +112,8 @@ struct DotProduct : Exponential {
 #define SOFTMAX (EXPONENTIAL && NORMALIZE)
 #define DISTANCE_UNIT (ASK(UNIT) * ASK(UNIT))
 
-DEVICE Real gaussian(Real distance) {
-  return power_of_two(distance * (Real(-0.7213475204444817) / DISTANCE_UNIT));
+template <class Math = ExactMath> DEVICE Real gaussian(Real distance) {
+  return Math::exp2(distance * (GAUSSIAN_RATE / DISTANCE_UNIT));
 }
 
 // D, from all its other terms. Taps that are all infinitely far leave a softmax no hole, but an

@@ -8,7 +8,7 @@
 constexpr bool FROM_LOGITS = false;
 #endif
 
-DEVICE Real exponential(Real exponent) { return power_of_two(exponent * Real(1.4426950408889634)); }
+DEVICE Real exponential(Real exponent) { return power_of_two(exponent * LOG2_E); }
 
 // Of one output's logits. Unless they are normalised, `largest` is zero and `gain` one.
 struct alignas(2 * sizeof(Real)) Softmax {

@@ -7,11 +7,21 @@ from typing import NamedTuple
 
 from pacx.kernels.cupy_raw.general.bands import Map
 from pacx.kernels.cupy_raw.plan.builder import Builder
-from pacx.kernels.cupy_raw.plan.schedule import THREADS, WARP, Argument, Constants, ceil_div
+from pacx.kernels.cupy_raw.plan.schedule import THREADS, WARP, Argument, Constants, Triple, ceil_div
 from pacx.kernels.stages import Box
-from pacx.spec.geometry import Axis, Geometry
+from pacx.spec.geometry import BORDERS, Axis, Geometry
 
-BORDERS = ("absent", "zeros", "edge", "reflect", "shift")  # as `cells.cuh` numbers them
+
+def window_constants(geometry: Geometry, rank: int) -> dict[str, int | Triple]:
+    """Those of `cells.cuh` and `stack.cuh`, for a K that is not packed."""
+    lifted = geometry.lifted()
+    return {
+        "WINDOW": lifted.window,
+        "DILATION": tuple([axis.dilation for axis in lifted.axes]),
+        "PACKING": (1, 1, 1),
+        "RANK": rank,
+        "BORDER": BORDERS.index(geometry.border),
+    }
 
 
 class Homes(NamedTuple):
@@ -64,13 +74,7 @@ class CellBand(NamedTuple):
         return ceil_div(self.batch * prod(self.outputs.size), THREADS)
 
     def constants(self) -> Constants:
-        return {
-            "WINDOW": self.geometry.window,
-            "DILATION": tuple([axis.dilation for axis in self.geometry.axes]),
-            "PACKING": (1, 1, 1),
-            "RANK": self.rank,
-            "BORDER": BORDERS.index(self.geometry.border),
-        }
+        return window_constants(self.geometry, self.rank)
 
     def argument(self) -> Argument:
         """A `Cells`."""

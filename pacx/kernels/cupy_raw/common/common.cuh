@@ -24,6 +24,9 @@ constexpr int THREADS = 128;  // in a block
 
 constexpr int WARP = 32;
 constexpr int WARPS = THREADS / WARP;
+constexpr Real LOG2_E = Real(1.4426950408889634);
+
+DEVICE Real infinity() { return Real(__uint_as_float(0x7f800000)); }
 
 using Field = long long;  // every field of an argument has 8 bytes, so that none is padded
 
@@ -96,17 +99,6 @@ struct Parameter {
 
   DEVICE Real operator[](Index i) const { return data ? data[i * Index(stride)] : Real(value); }
 };
-
-// A softmax that lacks its middle tap must still tell the nearest of the others, however many
-// sigmas away. So its distances are measured in these units: see pacx/affinity/gaussian.py.
-constexpr float SHRINK = 0x1p-48f;
-
-// (f - z) / sigma * SHRINK. That scales the values, exactly, where it would underflow 1 / sigma.
-DEVICE Real shrunk_difference(Real f, Real z, Real inverse_sigma) {
-  const Real first = inverse_sigma < 1 ? SHRINK : 1;
-  const Real then = inverse_sigma < 1 ? inverse_sigma : inverse_sigma * SHRINK;
-  return fused(f, first, -z * first) * then;
-}
 
 // 16 bytes that move in one instruction.
 template <class T> struct alignas(16) Vector {

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pacx.kernels.contract import Layout
 from pacx.kernels.cupy_raw.common import pictures
-from pacx.kernels.cupy_raw.common.cells import BORDERS
+from pacx.kernels.cupy_raw.common.cells import window_constants
 from pacx.kernels.cupy_raw.common.pictures import CHANNELS_LAST, WIDE, picture, rounded_up
 from pacx.kernels.cupy_raw.plan.arguments import NamedLayout
 from pacx.kernels.cupy_raw.plan.builder import Builder
@@ -58,14 +58,7 @@ def shared_room(builder: Builder, threads: int) -> int:
 
 def constants(geometry: Geometry, border: Border, masked: bool) -> dict[str, int | Triple]:
     """Those of `picture_tile.cuh` and its headers, but for TILE_WIDTH."""
-    return {
-        "WINDOW": (1, *geometry.window),
-        "DILATION": (1, *[axis.dilation for axis in geometry.axes]),
-        "BORDER": BORDERS.index(border),
-        "MASKED": masked,
-        "RANK": 2,
-        "PACKING": (1, 1, 1),
-    }
+    return {**window_constants(geometry._replace(border=border), 2), "MASKED": masked}
 
 
 class Tiles(NamedTuple):

@@ -151,10 +151,16 @@ template <class T> DEVICE void mma(float (&c)[4], const Word (&a)[2], Word b) {
 // Two floats, rounded to the nearest of a 16-bit type.
 template <class T> DEVICE Word pack_pair(float low, float high) {
   Word pair;
+#if __CUDA_ARCH__ < 800
+  T halves[2];
+  narrow(low, halves[0]), narrow(high, halves[1]);
+  pair = halves[0].bits | Word(halves[1].bits) << 16;
+#else
   if constexpr (SAME<T, Half>)
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#endif
   return pair;
 }
 
@@ -205,6 +211,12 @@ DEVICE float fast_reciprocal(float value) {
 }
 
 #endif  // __CUDACC_RTC__
+
+struct FastMath {
+  static DEVICE float log2(float value) { return fast_log2(value); }
+  static DEVICE float exp2(float exponent) { return fast_exp2(exponent); }
+  static DEVICE float divide(float a, float b) { return a * fast_reciprocal(b); }
+};
 
 // Adding minus zero changes no product, and sm_80 has no plain product of BFloat16.
 template <class T> DEVICE Word multiply_pairs(Word a, Word b) {

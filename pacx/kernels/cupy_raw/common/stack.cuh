@@ -10,9 +10,6 @@ constexpr int RANK = 2;  // the first 3 - RANK axes have size one
 constexpr Point PACKING = {1, 1, 1};
 #endif
 
-// Minus this is the logit of a tap with no weight.
-DEVICE Real infinity() { return Real(__uint_as_float(0x7f800000)); }
-
 template <class T> struct Stack {
   T* data;
   Field item, head, tap[3], stride[3];

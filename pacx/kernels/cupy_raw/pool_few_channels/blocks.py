@@ -13,6 +13,7 @@ from operator import mul
 from typing import NamedTuple
 
 from pacx.kernels.contract import contiguous_strides
+from pacx.kernels.cupy_raw.common.cells import window_constants
 from pacx.kernels.cupy_raw.common.pictures import LONGEST_AXIS, rounded_up
 from pacx.kernels.cupy_raw.plan.builder import MAX_GRID_X, Builder
 from pacx.kernels.cupy_raw.plan.schedule import (
@@ -24,7 +25,7 @@ from pacx.kernels.cupy_raw.plan.schedule import (
     ceil_div,
 )
 from pacx.kernels.cupy_raw.plan.variant import Needs, needs_float32
-from pacx.spec.geometry import BORDERS, Geometry
+from pacx.spec.geometry import Geometry
 from pacx.spec.operands import operand
 
 OWN = 4  # outputs in a thread's column, and rows in a vector
@@ -180,11 +181,7 @@ def launch(
     radixes = [field for count in (problem.heads, *counts) for field in _radix(count)]
     frame = (*radixes, *geometry.input, *geometry.output, *[axis.pad for axis in geometry.axes])
     shared: Constants = {
-        "WINDOW": geometry.window,
-        "DILATION": tuple([axis.dilation for axis in geometry.axes]),
-        "PACKING": (1, 1, 1),
-        "RANK": builder.rank,
-        "BORDER": BORDERS.index(geometry.border),
+        **window_constants(geometry, builder.rank),
         "HEAD_CHANNELS": head_channels,
         "CHANNELS": channels,
         "TILE": block.tile,

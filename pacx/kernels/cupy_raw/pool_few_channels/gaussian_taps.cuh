@@ -8,6 +8,7 @@
 // Two pixels weigh each other alike, and each makes that weight for itself. Making it once would
 // save a quarter of the instructions, but needs a loop of 43 KB and leaves half the warps.
 #pragma once
+#include "../common/gaussian.cuh"
 #include "column_patch.cuh"
 
 #ifndef PLANNED

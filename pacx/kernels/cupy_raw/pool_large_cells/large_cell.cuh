@@ -187,7 +187,7 @@ DEVICE void softmax(Fragment (&k)[TAP_FRAGMENTS], const LargeCell& cell, float s
     peak = fmaxf(peak, shuffle_xor(peak, 2));
     if (peak > INFINITE_SCORE) peak = __uint_as_float(0x7fc00000);  // NaN
     for_each_entry([&](int y, int i) {
-      total += k[y](h, i) = fast_exp2((k[y](h, i) - peak) * 1.4426950408889634f);
+      total += k[y](h, i) = fast_exp2((k[y](h, i) - peak) * LOG2_E);
     });
     const float gain = fast_reciprocal(row_total(total));
     for_each_entry([&](int y, int i) { k[y](h, i) *= gain; });

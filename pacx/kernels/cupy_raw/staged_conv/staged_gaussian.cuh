@@ -5,6 +5,7 @@
 // If NORMALIZE, it is divided by its sum. The operator is then ordinary, so that the middle tap is
 // present and weighs 1, and the sum needs no shift.
 #pragma once
+#include "../common/gaussian.cuh"
 #include "tap_tile.cuh"
 
 #ifndef PLANNED
@@ -65,7 +66,7 @@ struct Gaussian {
   // Adds one vector of a patch P, which has COUNT channels from `first`.
   template <class P, int COUNT> DEVICE void add(const char* vector, int first) {
     const char* own = pinned(vector + P::offset(own_row(), own_column()));
-    float scale[COUNT];
+    float scale[COUNT] = {};
     if (SCALED) UNROLL for (int c = 0; c < COUNT; ++c)
       scale[c] = fast_reciprocal(guide.sigma[min(first + c, GUIDES - 1)]);
     Centers centers;
@@ -85,15 +86,14 @@ struct Gaussian {
             if (!below(r, OWN_ROWS) || !below(t, WINDOW.x)) continue;
             UNROLL for (int c = 0; c < COUNT; ++c) {
               const float e = neighbour[c] - centers.vectors[row_phase(u)][phase][r][c];
-              k[u][t][r] = add_square(k[u][t][r], SCALED ? e * scale[c] : e);
+              k[u][t][r] = add_difference<SCALED>(k[u][t][r], e, scale[c]);
             }
           }
       }
   }
 
   DEVICE void finish(const TapTile<Stored>& own) {
-    const float scale = SCALED ? 1 : fast_reciprocal(guide.sigma[0]);
-    const float exponent = -0.7213475204444817f * scale * scale;
+    const float exponent = rate_of_sum<SCALED>(fast_reciprocal(guide.sigma[0]));
     UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
       const Pixel site = block.site(own_row() + r, own_column());
       float total = 0;

@@ -33,12 +33,8 @@ def queue_spans(job: Sweep, image: Image, start: int, channels: int, first: int,
         skew = _WITHIN_LINE if apart & _WITHIN_LINE else address & _WITHIN_LINE
         reach, stride = (reach + skew) & _WHOLE_LINES, CACHE_LINE
         if reach < min(_GAPS * CACHE_LINE, apart - CACHE_LINE):  # under a group: go across the runs
-            runs, apart, reach, stride = (
-                quotient(reach, stride) + 1,
-                stride,
-                apart * (runs - 1),
-                apart,
-            )
+            runs, reach = quotient(reach, CACHE_LINE) + 1, apart * (runs - 1)
+            apart, stride = CACHE_LINE, apart
         stride = min(stride, quotient(reach, _GAPS))
         for _ in range(min(runs, queue.room - queue.count)):
             lines = queue.table[queue.count]

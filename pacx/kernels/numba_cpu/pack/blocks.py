@@ -40,6 +40,7 @@ def run_blocks(wave: Wave, task: Task) -> None:
     for i in range(wave.in_scratch_count):
         task.scratch[wave.in_scratch[i]] += address_of(task.scratch)
     job.first_item, job.last_item, job.slot = task.first, task.last, task.slot
+    z, y, x = job.axis_z, job.axis_y, job.axis_x
     first, last, horizon = task.first, task.last, task.horizon
     if wave.last_block:
         first, last, horizon = wave.first_block, wave.last_block, 0
@@ -63,12 +64,7 @@ def run_blocks(wave: Wave, task: Task) -> None:
                 least = min(least, axis.extent)
             if least > 0:
                 job.phase, job.first_tap, job.tap_count = index, phase.first_tap, phase.tap_count
-                job.taps, z, y, x = (
-                    job.tap_table + phase.first_tap,
-                    job.axis_z,
-                    job.axis_y,
-                    job.axis_x,
-                )
+                job.taps = job.tap_table + phase.first_tap
                 call(job.list_outputs, job)
                 call(job.list_centers, job)
                 list_inputs(job, job.x_spans, z.x, y.x, x.x)

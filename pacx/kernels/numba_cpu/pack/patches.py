@@ -7,9 +7,7 @@ from __future__ import annotations
 
 from pacx.kernels.numba_cpu.jit import called, inlined
 from pacx.kernels.numba_cpu.job import Image
-from pacx.kernels.numba_cpu.ops.adapt import (
-    Adapting,
-)
+from pacx.kernels.numba_cpu.ops.adapt import Adapting
 from pacx.kernels.numba_cpu.pack.cells import cell_end
 from pacx.kernels.numba_cpu.pack.channels import clear_between
 from pacx.kernels.numba_cpu.pack.moves import channel_start

@@ -103,19 +103,10 @@ def arrange_transposed(weights: Weights, task: Task) -> None:
     for chunk in range(task.first, task.last):
         matrix = weights.matrices[chunk]
         rows, count = weights.arranged + matrix.start, matrix.channels
-        pitch = weights.taps * count
+        pitch, step = weights.taps * count, weights.input_stride
         for o in range(weights.outputs):
             first = weights.given + (matrix.first_filter + o * weights.output_stride)
-            call(
-                weights.move_filters,
-                weights,
-                rows + o * pitch,
-                count,
-                first,
-                weights.input_stride,
-                count,
-                False,
-            )
+            call(weights.move_filters, weights, rows + o * pitch, count, first, step, count, False)
         call(weights.pair_rows, rows, pitch, weights.outputs, pitch)
 
 
@@ -123,10 +114,8 @@ def gather_gradient(weights: Weights, task: Task) -> None:
     """Adds up the partial gradients, in order, into the caller's layout."""
     for chunk in range(task.first, task.last):
         matrix = weights.matrices[chunk]
-        total, size = (
-            weights.partials + matrix.start,
-            matrix.channels * weights.taps * weights.pitch,
-        )
+        total = weights.partials + matrix.start
+        size = matrix.channels * weights.taps * weights.pitch
         for partial in range(1, weights.partial_count):
             add_row(total + partial * weights.size, total, 1, size)
         _move_matrix(weights, matrix, weights.partials, weights.gradient, True)

@@ -220,7 +220,8 @@ class JobBuilder:
             self._wrap_mover(image, cells.read_expanded if way == "read" else cells.add_contracted)
 
     def set_prefetches(self, is_large: bool) -> None:
-        """A small call has compiled their routines all the same, for another size."""
+        """A small call prefetches nothing. It compiles the routines all the same, so that a larger
+        image compiles none."""
         job = self.job
         if not is_large:
             for image in vars(job).values():
@@ -251,13 +252,12 @@ class JobBuilder:
             else:
                 job.scales = program.constant(np.ones(problem.guide_channels), program.dtype)
             if affinity.prepare_falloff and "spatial_sigma" in arrays:
+                offsets = problem.geometry.lifted().offsets().T
                 job.set(
                     falloff=program.reals(problem.geometry.taps),
                     offsets_move=exponential.has_moving_offsets(problem),
                     axis_scales=program.reals(3),
-                    tap_offsets=program.constant(
-                        problem.geometry.lifted().offsets().T, program.dtype
-                    ),
+                    tap_offsets=program.constant(offsets, program.dtype),
                 )
                 program.add_step(affinity.prepare_falloff, subject)
             else:

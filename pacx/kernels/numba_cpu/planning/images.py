@@ -43,9 +43,8 @@ def plane_mover(way: Way, image: Image, listed: Spans, at_once: int) -> Routine:
         return spans.add_totals
     is_transposed = image.c == 1 and image.x != 1 and at_once >= FEWEST_TRANSPOSED
     if is_transposed or image.taps_are_channels:
-        return (
-            spans.read_pixels if way == "read" else specialised(spans.put_pixels, ADDS=way == "add")
-        )
+        put = specialised(spans.put_pixels, ADDS=way == "add")
+        return spans.read_pixels if way == "read" else put
     if way == "read":
         return specialised(spans.read_rows, IS_SPACED=image.step in SPACINGS)
     alternates = image.x == 1 and listed.step == 2

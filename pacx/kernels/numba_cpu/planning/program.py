@@ -93,6 +93,10 @@ class Program:
         self.records += records
         return Address(RECORDS, start)
 
+    @property
+    def record_bytes(self) -> int:
+        return int(round_up(self.place().offset, CACHE_LINE))
+
     def constant(self, values: ArrayLike, dtype: str = "int64") -> Address:
         with np.errstate(all="ignore"):
             self.tables.append(np.ascontiguousarray(values, dtype))

@@ -16,7 +16,7 @@ import numpy as np
 from pacx.kernels.numba_cpu.jit import Routine
 from pacx.kernels.numba_cpu.ops import steps
 from pacx.kernels.numba_cpu.pack import blocks, weights
-from pacx.kernels.numba_cpu.planning.axes import OutputAxis
+from pacx.kernels.numba_cpu.planning.axes import OutputAxis, Table, ceil_div
 from pacx.kernels.numba_cpu.planning.blocking import choose_block
 from pacx.kernels.numba_cpu.planning.builder import JobBuilder
 from pacx.kernels.numba_cpu.planning.images import Way
@@ -117,12 +117,13 @@ class _Sweep:
             self._share_input_channels(slots)
 
     def _share_output_channels(self) -> None:
-        parts = -(-self.job.outputs // OUTPUT_PART)
+        parts = ceil_div(self.job.outputs, OUTPUT_PART)
         if self.is_threaded and self.blocks < min(FEW_BLOCKS, parts):
             self.parts, self.job.output_part = parts, OUTPUT_PART
 
     def _copy_small_gradients(self) -> None:
-        """At a large ratio nearly all blocks overlap, but the gradients are small."""
+        """At a large ratio nearly all blocks overlap, so a wave has few. But the gradients are
+        small, and each slot can have a copy."""
         problem, program = self.problem, self.program
         program.routine(steps.add_copies)  # so that another size compiles nothing
         planes = problem.batch * (problem.in_channels + problem.guide_channels)
@@ -135,17 +136,17 @@ class _Sweep:
             self._merge_colours()
 
     def _share_input_channels(self, slots: int) -> None:
-        """Few slots have room for large weights. But input channels share only K's gradient."""
+        """Few copies of a large weight's gradient fit, so threads split the input channels. Then
+        only K's gradient needs a copy for each."""
         problem, program = self.problem, self.program
-        program.routine(steps.add_copies)
+        program.routine(steps.add_copies)  # so that another size compiles nothing
         rows = problem.batch * problem.heads * problem.geometry.taps
         size = rows * prod(problem.geometry.output) * program.itemsize
         parts = min(MAX_PARTS, self.job.last_chunk, COPY_BYTES // size)
         if self.is_threaded and parts > slots:
             self.slots = self.parts = parts
-            self.job.part_chunks = program.constant(
-                self.job.last_chunk * np.arange(parts + 1) // parts
-            )
+            bounds = self.job.last_chunk * np.arange(parts + 1) // parts
+            self.job.part_chunks = program.constant(bounds)
             self.copied += [name for name in ("grad_kernel",) if name in self.arrays]
             self._merge_colours()
 
@@ -201,9 +202,8 @@ class _Sweep:
 
     def _arrange_weights(self) -> None:
         program, record = self.program, self.job.weights
-        self._over_chunks(
-            weights.arrange_transposed if self.method.backward else weights.arrange, 2
-        )
+        arrange = weights.arrange_transposed if self.method.backward else weights.arrange
+        self._over_chunks(arrange, 2)
         if gradient := self.arrays.get("grad_weight"):
             count = 1 if self.parts else self.slots  # a part owns its rows of the gradient
             partials = program.temporary((count * record.size,))
@@ -224,15 +224,7 @@ class _Sweep:
         wave = {"job": self.subject, "job_words": len(words)}
         wave |= {"in_scratch": program.constant(own), "in_scratch_count": len(own)}
         by_axis = [
-            [
-                blocks.Origins(
-                    table=program.constant(
-                        np.column_stack([at, axis.x.bases(at), axis.guide.bases(at)])
-                    ),
-                    count=len(at),
-                )
-                for at in groups
-            ]
+            [self._origins(axis, origins) for origins in groups]
             for axis, groups in zip(self.axes, self.colours, strict=True)
         ]
         for picked in product(*by_axis):
@@ -240,16 +232,13 @@ class _Sweep:
             wave["origins"] = program.place(*reversed(picked))
             if self.parts:
                 self._add_parts(wave, count)
-            else:
-                subject, shared = program.place(blocks.Wave(**wave)), self.is_threaded
-                program.add_step(
-                    blocks.run_blocks,
-                    subject,
-                    count,
-                    self.cycles,
-                    is_threaded=shared,
-                    slots=self.slots,
-                )
+                continue
+            work = (blocks.run_blocks, program.place(blocks.Wave(**wave)), count, self.cycles)
+            program.add_step(*work, is_threaded=self.is_threaded, slots=self.slots)
+
+    def _origins(self, axis: OutputAxis, origins: Table) -> blocks.Origins:
+        table = np.column_stack([origins, axis.x.bases(origins), axis.guide.bases(origins)])
+        return blocks.Origins(table=self.program.constant(table), count=len(origins))
 
     def _add_parts(self, wave: Mapping[str, object], count: int) -> None:
         """A thread packs a block once for all its parts, so it takes them together."""

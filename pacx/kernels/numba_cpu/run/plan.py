@@ -8,20 +8,12 @@ from struct import Struct
 
 from pacx.kernels.contract import Context
 from pacx.kernels.numba_cpu.ops import steps
-from pacx.kernels.numba_cpu.planning.program import (
-    ABSOLUTE,
-    SCRATCH,
-    SHARED,
-    Address,
-    Program,
-    round_up,
-)
+from pacx.kernels.numba_cpu.planning.program import ABSOLUTE, SCRATCH, SHARED, Address, Program
 from pacx.kernels.numba_cpu.run import pages
 from pacx.kernels.numba_cpu.run.arena import Arena
 from pacx.kernels.numba_cpu.run.shares import Share, schedule
 from pacx.kernels.numba_cpu.run.threads import Team
 from pacx.kernels.numba_cpu.simd.records import word_count
-from pacx.kernels.numba_cpu.target import CACHE_LINE
 
 _Launch = ctypes.CFUNCTYPE(None, ctypes.c_char_p)  # calls through ctypes release the GIL
 _RunTask = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
@@ -40,7 +32,7 @@ class Plan:
             steps.Step(routine=s.routine, subject=s.subject, items=s.items) for s in program.steps
         ]
         self._steps = program.place(*records).offset
-        shared = round_up(program.place().offset, CACHE_LINE)
+        shared = program.record_bytes
         self._scratch = shared + program.shared.size
         self.is_small = not any(step.is_threaded for step in program.steps)
         self._step_count = len(records) if self.is_small else 0
@@ -49,11 +41,6 @@ class Plan:
         self._pack = Struct(f"{word_count(steps.Launch) + array_count}Q").pack
         self._launch = _Launch(program.routine(steps.launch))
         self.run_task = _RunTask(program.routine(steps.run_task))
-        self._large_results = [
-            (index, size)
-            for index, size in program.result_bytes.items()
-            if size >= pages.FRESH_BYTES
-        ]
         self._schedules: dict[int, list[list[Share]]] = {}  # by the number of threads
 
     def run(self, addresses: Sequence[int], context: Context) -> None:
@@ -64,7 +51,7 @@ class Plan:
             self._pack(self._linked, first_step, self._step_count, task, start, *addresses)
         )
         if not self.is_small:
-            for index, size in self._large_results:
+            for index, size in self.program.result_bytes.items():
                 pages.prefer_huge(addresses[index], size)
             for shares in self._schedule(context.threads):
                 if len(shares) > 1:

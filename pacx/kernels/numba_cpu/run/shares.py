@@ -34,15 +34,10 @@ def schedule(steps: Sequence[PlannedStep], threads: int) -> list[list[Share]]:
 def _shares(step: PlannedStep, record: int, threads: int) -> list[Share]:
     threads = threads if step.is_threaded else 1
     at_once = max(1, int(PAUSE_CYCLES / step.item_cycles))
-    shares = [
-        [
-            Piece(
-                record, start, min(start + at_once, end), slot, end if threads > 1 else step.items
-            )
-            for start in range(first, end, at_once)
-        ]
-        for slot, (first, end) in enumerate(pairwise(_bounds(step, threads)))
-    ]
+    shares = []
+    for slot, (first, end) in enumerate(pairwise(_bounds(step, threads))):
+        cuts, horizon = [*range(first, end, at_once), end], end if threads > 1 else step.items
+        shares.append([Piece(record, *cut, slot, horizon) for cut in pairwise(cuts)])
     return shares if threads > 1 else [[piece for share in shares for piece in share]]
 
 

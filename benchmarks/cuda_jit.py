@@ -21,9 +21,8 @@ from benchmarks.cuda_offline import Planned
 from benchmarks.machine_code.compiler import Compiled
 from benchmarks.machine_code.interpreter import ARCHITECTURE, Region, Start
 from pacx.kernels import scores
-from pacx.kernels.numba_cuda import disk_cache
 from pacx.kernels.numba_cuda.builder import Launch
-from pacx.kernels.numba_cuda.compiler import cuda
+from pacx.kernels.numba_cuda.compiler import cuda, options_of, unique_name
 from pacx.kernels.numba_cuda.launch import replaced, signature, typed
 from pacx.kernels.numba_cuda.schedule import schedule
 from pacx.kernels.numba_cuda.views import Memory
@@ -96,7 +95,7 @@ def as_if_on(capability: tuple[int, int]) -> Iterator[None]:
 
 
 def compile_kernel(launch: Launch) -> Compiled:
-    key = disk_cache.digest(launch.kernel.py_func, signature(launch), version())
+    key = unique_name(launch.kernel, signature(launch), version())
     cubin, log = cached("linked", key, lambda: _link(_intermediate_code(launch)))
 
     def largest(pattern: str) -> int:
@@ -117,7 +116,7 @@ def _intermediate_code(launch: Launch) -> bytes:
     capability = divmod(ARCHITECTURE, 10)
     with as_if_on(capability):
         options = {"device": False, "abi": "numba", "cc": capability, "output": "ltoir"}
-        options |= disk_cache.options_of(launch.kernel)
+        options |= options_of(launch.kernel)
         return bytes(cuda.compile(launch.kernel.py_func, signature(launch), **options)[0])
 
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from pacx.kernels.numba_cpu import disk_cache
+from pacx.kernels import disk_cache
 from pacx.kernels.numba_cpu.ops import conv
 from tests.subprocesses import finish, run_python, start_python
 
@@ -58,7 +58,7 @@ def test_a_damaged_cache_is_compiled_again(filled, tmp_path, suffix, damage):
 
 def test_a_routine_is_stale_once_anything_that_it_imports_changes():
     names = {name.rpartition(".")[2] for name in disk_cache._dependencies(conv.__name__)}
-    assert {"conv", "adapt", "transpose", "product", "emit", "job", "target"} <= names
+    assert {"conv", "adapt", "transpose", "product", "emit", "job", "pipeline"} <= names
     assert "blocking" not in names
 
 

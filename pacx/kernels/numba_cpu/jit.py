@@ -9,23 +9,24 @@ from __future__ import annotations
 
 import dis
 import gc
-import hashlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from time import perf_counter
 from types import FunctionType
 from typing import Any, ClassVar, TypeVar, cast, get_type_hints
 
 import llvmlite.binding as llvm
-from numba import config, njit, types
+from numba import cfunc, config, njit, types
 from numba.extending import is_jitted, lower_builtin, type_callable
 
-from pacx.kernels.numba_cpu.disk_cache import load_or_compile
+from pacx.kernels.disk_cache import digest, load_or_compile
+from pacx.kernels.numba_cpu.pipeline import RoutineCompiler
 from pacx.kernels.numba_cpu.simd import emit
 from pacx.kernels.numba_cpu.simd.pointers import Stored, working_dtype
 from pacx.kernels.numba_cpu.simd.records import can_pass, numba_type
+from pacx.kernels.numba_cpu.target import FEATURES
 from pacx.kernels.shield import undisturbed
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -33,6 +34,7 @@ Routine = Callable[..., Any]
 
 NOTICE_SECONDS = 1.0
 _LOGGER = logging.getLogger("pacx.numba_cpu")
+_CPU = repr((config.CPU_NAME, sorted(FEATURES)))
 _CALLED: set[Routine] = set()
 _LOADED: dict[str, Any] = {}  # by symbol
 
@@ -116,8 +118,7 @@ def _signature(routine: Routine, dtype: str) -> Any:
 
 
 def _symbol(routine: Routine, signature: Any) -> str:
-    digest = hashlib.sha256(f"{routine.__module__} {signature}".encode()).hexdigest()
-    return f"pacx_{routine.__name__}_{digest[:8]}"
+    return f"pacx_{routine.__name__}_{digest(f'{routine.__module__} {signature}')}"
 
 
 def _callees(function: Any) -> Iterator[Routine]:
@@ -165,10 +166,12 @@ def compiled(routine: Routine, dtype: str) -> Any:
         compiled(callee, _callee_dtype(callee, dtype))
     signature = _signature(routine, dtype)
     symbol, seconds = _symbol(routine, signature), 0.0
+    name = f"{symbol}_{digest(_CPU, routine.__module__, __name__)}"
+    as_cfunc = partial(cfunc, signature, error_model="numpy", pipeline_class=RoutineCompiler)
     with undisturbed(), _jit_enabled(), _collecting_no_garbage():
         if symbol not in _LOADED:
             began = perf_counter()
-            _LOADED[symbol] = loaded = load_or_compile(routine, symbol, signature)
+            _LOADED[symbol] = loaded = load_or_compile(routine, name, njit, as_cfunc)
             llvm.add_symbol(symbol, loaded.address)
             seconds = 0 if loaded.cache_hits else perf_counter() - began
     _Notice.count(seconds)

@@ -18,7 +18,7 @@ arguments. No size of a picture is among them.
     adapting         the launches of an adapt stage; `pooling` has those of pooling
     views, builder   arrays with no address yet, and the launches so far
     launch           the only part that needs a GPU
-    compiler         numba-cuda; `disk_cache` keeps what it compiles
+    compiler         numba-cuda, and how its kernels are kept on disk
 """
 
 from __future__ import annotations

@@ -11,9 +11,9 @@ import numpy as np
 
 from pacx.kernels import driver
 from pacx.kernels.contract import Buffer, Context
-from pacx.kernels.numba_cuda import basic, centering, disk_cache
+from pacx.kernels.numba_cuda import basic, centering
 from pacx.kernels.numba_cuda.builder import Launch, Schedule
-from pacx.kernels.numba_cuda.compiler import cuda, typeof
+from pacx.kernels.numba_cuda.compiler import cuda, load_or_compile, typeof
 from pacx.kernels.numba_cuda.views import Memory, memory
 from pacx.kernels.shield import undisturbed
 from pacx.kernels.stages import Array
@@ -102,7 +102,7 @@ def _ready(launch: Launch, context: Context) -> Launch:
     key = (launch.kernel, launch.index, card, *dtypes)
     if key not in _compiled:
         with undisturbed(), driver.entered(context.device.ordinal):
-            _compiled[key] = disk_cache.load_or_compile(launch.kernel, signature(launch), card)
+            _compiled[key] = load_or_compile(launch.kernel, signature(launch), card)
     return launch._replace(kernel=_compiled[key], arguments=typed(launch))
 
 

@@ -1,4 +1,4 @@
-"""Keeps compiled routines in Numba's disk cache, and never loads one that is stale or damaged."""
+"""Keeps what Numba compiles in its disk cache, and never loads what is stale or damaged."""
 
 from __future__ import annotations
 
@@ -12,34 +12,35 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
-from numba import cfunc, config, njit
-
-from pacx.kernels.numba_cpu.target import FEATURES
+from numba import config
 
 
-def load_or_compile(function: Any, symbol: str, signature: Any) -> Any:
-    # Numba notices edits only in a function's own file, and processes that add two variants to
-    # one index at once can mix them up. So each symbol, source and CPU gets a name of its own.
+def load_or_compile(function: Any, name: str, jit: Any, jit_at_once: Any) -> Any:
+    """`jit` is the target's lazy decorator, and `jit_at_once` one that has been given a signature.
+
+    Numba notices edits only in a function's own file, and processes that add two variants to one
+    index at once can mix them up. So each variant must have its own `name`, with a `digest` in it.
+    """
     code = function.__code__.replace(co_filename=_place(function.__globals__["__file__"]))
-    renamed = FunctionType(code, function.__globals__)
-    renamed.__qualname__ = name = f"{symbol}_{_digest(function.__module__)}"
+    renamed = FunctionType(code, function.__globals__, closure=function.__closure__)
+    renamed.__qualname__ = name
     try:
-        folder = Path(njit(cache=True)(renamed).stats.cache_path)
+        folder = Path(jit(cache=True)(renamed).stats.cache_path)
         for path, seal in _seals(folder, name):
             if not seal.exists():
                 path.unlink(missing_ok=True)
-        routine = cfunc(signature, cache=True, error_model="numpy")(renamed)
-        if not routine.cache_hits:
+        compiled = jit_at_once(cache=True)(renamed)
+        if not getattr(compiled, "stats", compiled).cache_hits:  # a `cfunc` has no `stats`
             for _, seal in _seals(folder, name):
                 seal.touch()
     except (OSError, RuntimeError) as error:
-        routine = cfunc(signature, error_model="numpy")(renamed)
+        compiled = jit_at_once()(renamed)
         _warn_of_no_cache(type(error).__name__)
-    return routine
+    return compiled
 
 
 def _seals(folder: Path, name: str) -> list[tuple[Path, Path]]:
-    """A routine's files, each with the empty file that vouches for it by its checksum in its name.
+    """A function's files, each with an empty file that has its checksum in its name.
 
     Numba checks nothing, and would run whatever machine code it finds.
     """
@@ -77,26 +78,27 @@ def _anonymous(code: CodeType) -> CodeType:
 
 @cache
 def _imports(module: str) -> frozenset[str]:
-    """The modules of this backend that `from a import b` may name in a module: `a`, and `a.b`."""
-    names = _code(module).co_names
-    parents = [name for name in names if name.startswith(__package__)]
-    named = {*parents, *[f"{a}.{b}" for a in parents for b in names]} - {__package__}
+    """Those of its backend that `from a import b` may name in a module: `a`, and `a.b`."""
+    names, backend = _code(module).co_names, ".".join(module.split(".")[:3])
+    parents = [name for name in names if name.startswith(backend)]
+    named = {*parents, *[f"{a}.{b}" for a in parents for b in names]} - {backend}
     return frozenset(name for name in named if name in sys.modules)
 
 
-def _dependencies(module: str) -> set[str]:
-    found = {module}
+def _dependencies(*modules: str) -> set[str]:
+    found = set(modules)
     while more := set().union(*map(_imports, found)) - found:
         found |= more
     return found
 
 
 @cache
-def _digest(module: str) -> str:
-    digest = hashlib.sha256(repr((module, sorted(FEATURES), config.CPU_NAME)).encode())
-    for name in sorted(_dependencies(module)):
-        digest.update(marshal.dumps(_code(name), 2))  # later formats depend on reference counts
-    return digest.hexdigest()[:12]
+def digest(facts: str, *modules: str) -> str:
+    """Of a text, and of the code of these modules with all that they import from their backend."""
+    found = hashlib.sha256(facts.encode())
+    for name in sorted(_dependencies(*modules)):
+        found.update(marshal.dumps(_code(name), 2))  # later formats depend on reference counts
+    return found.hexdigest()[:16]
 
 
 @cache

@@ -3,6 +3,9 @@
 // A vector here is 16 bytes of consecutive channels of one pixel. In a step, each thread works on
 // one vector, and LANES adjacent threads take the same pixels with the next vectors: with
 // channels last, that is what makes a warp's loads and stores adjacent.
+//
+// Unlike picture_patch.cuh, this loader goes through registers. So it can gather a vector from
+// planar channels and widen it, and a tap then costs one load from shared memory in any layout.
 #pragma once
 #include "../common/cells.cuh"
 #include "../common/primitives.cuh"

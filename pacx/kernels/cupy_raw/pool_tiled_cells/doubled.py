@@ -17,22 +17,15 @@ LONGEST_RING = 4
 ENOUGH_BLOCKS, SHORTEST_SHARE = 256, 64  # below that, blocks share out a head's channels
 
 
-def is_doubling(builder: Builder) -> bool:
-    """Whether each input has two by two outputs, and a window of at most 5 reads it only once."""
-    geometry = builder.problem.geometry
+def suits_tensor_cores(builder: Builder) -> bool:
+    problem, geometry = builder.problem, builder.problem.geometry
+    names = ("x", "y") if builder.is_forward else ("grad_x", "grad_y")
     return (
-        not builder.stage.band
+        builder.target.capability >= 80
+        and not builder.stage.band
         and geometry.border in ("absent", "zeros")
         and all(axis.output == 2 * axis.input for axis in geometry.axes)
         and max(geometry.window) <= 2 * MARGIN + 1
-    )
-
-
-def suits_tensor_cores(builder: Builder) -> bool:
-    problem = builder.problem
-    names = ("x", "y") if builder.is_forward else ("grad_x", "grad_y")
-    return (
-        is_doubling(builder)
         and problem.is_kernel_given
         and not problem.masked
         and ITEM_BYTES[builder.stored] == 2
@@ -58,19 +51,18 @@ def launch(builder: Builder) -> None:
     ring = min(room // patch, LONGEST_RING)
 
     channels = problem.in_channels // problem.heads
-    down, across = map(ceil_div, geometry.input, tile)
-    tiles = problem.batch * problem.heads * down * across
-    shares = max(min(ENOUGH_BLOCKS // tiles, channels // SHORTEST_SHARE), 1)
+    tiles = picture_tiles.Tiles.over(builder, geometry.input, *tile)
+    shares = max(min(ENOUGH_BLOCKS // tiles.grid[0], channels // SHORTEST_SHARE), 1)
     share = rounded_up(ceil_div(channels, shares), STEP_CHANNELS)
-    counts = (across, down, ceil_div(channels, share), problem.heads, problem.batch)
+    tiles = tiles._replace(shares=problem.heads * ceil_div(channels, share))
     arguments = [
-        (*counts, channels, share),
+        (*tiles, channels, share),
         pictures.taps(builder.arrays["kernel"], geometry.window),
         *[picture(builder.arrays[name]) for name in names],
     ]
     constants = {
         **picture_tiles.constants(geometry, geometry.border, masked=False),
-        "TILE_WIDTH": WARP,
+        "TILE_WIDTH": tile[1],
         "ADJOINT": is_adjoint,
         "TILE": (1, *tile),
         "RING_LENGTH": ring,
@@ -78,7 +70,7 @@ def launch(builder: Builder) -> None:
     }
     builder.launch(
         "pool_doubled",
-        prod(counts),
+        tiles.grid,
         arguments,
         constants,
         ring * patch,

@@ -6,9 +6,13 @@ stored by an adapt stage, a band at a time.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
+from operator import mul
+from typing import NamedTuple
 
 from pacx.affinity import Gaussian
+from pacx.kernels.cupy_raw.common import picture_tiles, pictures
 from pacx.kernels.cupy_raw.common.cells import CellBand
 from pacx.kernels.cupy_raw.general_cells import plan as cells
 from pacx.kernels.cupy_raw.general_cells.pool import CellPooling
@@ -26,15 +30,17 @@ from pacx.kernels.cupy_raw.plan.variant import Needs, Sample, Variant, needs_flo
 from pacx.kernels.cupy_raw.pool_tiled_cells import doubled
 
 THREADS = 256
-MAX_WINDOW = 9
-MAX_K_REGISTERS = 100
+MAX_WINDOW = 11
+MAX_K_REGISTERS = 100  # unless one output's taps are more
+MAX_PHASES = 4  # along an axis, in the gradient of x: a team must lie within a warp
+MAX_PATCH_VECTORS = 10 * THREADS  # a thread holds its share of the next step in registers
 MIN_BLOCKS = 128  # below this, blocks share out the channels
 
 
 def needs(builder: Builder) -> Needs:
     geometry = builder.problem.geometry
     yield cells.applies(builder), 'size, or the border "shift"'
-    yield from needs_float32(builder, 75 if builder.stored == "float32" else 80)
+    yield from needs_float32(builder, 75)
     yield builder.rank == 2, "two spatial axes"
     yield not builder.has("weight"), "no weight"
     yield all(axis.stride == axis.dilation == 1 for axis in geometry.axes), "no stride or dilation"
@@ -56,6 +62,43 @@ def plan(builder: Builder) -> None:
     pooling.grad_input(band, logits, builder.view("grad_x"), pooling.softmaxes())
 
 
+class _Teams(NamedTuple):
+    """The constants of `pool_tiled_cells_grad_input.cu`."""
+
+    lanes: int
+    phases: Triple
+    inputs: Triple
+    tile: Triple
+    pitch: int
+    patch_vectors: int
+
+    @classmethod
+    def of(cls, band: CellBand, lanes: int) -> _Teams:
+        phases = tuple([1 << (homes.most_outputs - 1).bit_length() for homes in band.homes])
+        lanes = lanes if prod(phases) <= 4 else 1  # or the patch would be mostly halo
+        inputs = _span(band, phases)
+        count = max(THREADS // lanes // prod(phases), 1) * prod(inputs)
+        across = 1 << count.bit_length() // 2
+        tile = (1, count // across, across)
+        sides = zip(phases, tile, band.geometry.window, strict=True)
+        _, rows, columns = (phase * (side + window - 1) for phase, side, window in sides)
+        # Eight threads read two rows at once, in runs of so many pixels. They share no bank.
+        run = 2 if phases[2] == inputs[2] == 2 else 4
+        pitch = pictures.rounded_up(columns - run, 2 * run) + run if lanes == 1 else columns
+        return cls(lanes, phases, inputs, tile, pitch, rows * pitch * lanes)
+
+
+def _span(band: CellBand, most: Sequence[int]) -> Triple:
+    """Up to two by two pixels, within `most`, whose K a thread has registers for."""
+    pixels = max(MAX_K_REGISTERS // band.geometry.taps, 1)
+    across = min(most[2], pixels, 2)
+    return (1, min(most[1], pixels // across, 2), across)
+
+
+def _output_span(band: CellBand) -> Triple:
+    return _span(band, [homes.most_outputs for homes in band.homes])
+
+
 class TiledPooling(CellPooling):
     def __init__(self, builder: Builder) -> None:
         super().__init__(builder)
@@ -64,6 +107,7 @@ class TiledPooling(CellPooling):
         self.from_logits = (
             problem.has_logits
             and not (problem.options.affinity or problem.masked or "output_mask" in builder.arrays)
+            and problem.geometry.taps <= MAX_K_REGISTERS
             and (builder.is_forward or builder.arrays["logits"].shape == stack)
         )
         self.vector = VECTOR_BYTES // ITEM_BYTES[builder.stored]
@@ -77,15 +121,18 @@ class TiledPooling(CellPooling):
             return
         y, across = self.builder.arrays["y"], band.homes[2]
         pairs = (
-            self._span(band)[2] == 2
+            _output_span(band)[2] == 2
             and across.run % (2 * across.rise) == 0
             and band.outputs.size[2] == y.shape[3]
             and y.strides[3] == 1
             and self.builder.aligned("y")
         )
         arguments = (*self.pictures("x", "mask"), kernel.stack(), *self.pictures("y"))
-        constants = {"WHOLE_VECTORS": self._has_vectors("x", "y"), "PAIRS": pairs}
-        self._launch_spans("pool_tiled_cells", band, arguments, constants, can_split=True)
+        constants = {
+            "WHOLE_VECTORS": self._has_vectors(self.builder.arrays["x"], y),
+            "PAIRS": pairs,
+        }
+        self._launch_spans("pool_tiled_cells", band, arguments, constants)
 
     def grad_kernel(self, band: CellBand, kernel: View, grad_kernel: View) -> None:
         softmaxes = self.softmaxes()
@@ -93,37 +140,52 @@ class TiledPooling(CellPooling):
             return
         stacks = (kernel.stack(), grad_kernel.stack(), softmaxes or ABSENT.stack())
         arguments = (*self.pictures("x", "mask", "grad_y"), *stacks)
-        constants = {"WHOLE_VECTORS": self._has_vectors("x", "grad_y")}
+        arrays = self.builder.arrays
+        constants = {"WHOLE_VECTORS": self._has_vectors(arrays["x"], arrays["grad_y"])}
         self._launch_spans("pool_tiled_cells_grad_kernel", band, arguments, constants)
 
     def grad_input(
         self, band: CellBand, kernel: View, grad_x: View, softmaxes: Argument | None = None
     ) -> None:
-        geometry = self.builder.problem.geometry
-        if grad_x.array and doubled.suits_tensor_cores(self.builder):
-            doubled.launch(self.builder)
+        builder, geometry = self.builder, self.builder.problem.geometry
+        if not grad_x.array:
             return
-        if not (
-            grad_x.array and doubled.is_doubling(self.builder) and self.channels >= self.vector
+        if doubled.suits_tensor_cores(builder):
+            doubled.launch(builder)
+            return
+        teams = _Teams.of(band, self.lanes)
+        fits = teams.patch_vectors <= min(
+            MAX_PATCH_VECTORS, builder.target.shared_bytes // (2 * VECTOR_BYTES)
+        )
+        is_foldable = geometry.border != "shift" and all(a.pad < a.input for a in geometry.axes)
+        is_deep = self.channels >= self.vector
+        if max(teams.phases) > MAX_PHASES or not (
+            fits and is_foldable and is_deep and band.is_whole
         ):
             super().grad_input(band, kernel, grad_x, softmaxes)
             return
-        side = 16 if self.lanes == 1 else 8
-        rows, columns = (2 * (side + window - 1) for window in geometry.window)
-        arguments = (
-            *self.pictures("mask", "grad_y"),
-            (*kernel.stack(), *(softmaxes or ABSENT.stack())),
-            grad_x.image(),
-        )
-        self._launch(
-            "pool_tiled_cells_grad_input",
-            band,
-            [ceil_div(size, side) for size in geometry.input],
-            arguments,
-            {"WHOLE_VECTORS": self._has_vectors("grad_x", "grad_y"), "TILE": (1, side, side)},
-            patch_pixels=rows * (columns + (2 if self.lanes == 1 else 0)),
-            can_split=True,
-        )
+
+        def launch(result: NamedLayout, view: View) -> None:
+            stacks = (*kernel.stack(), *(softmaxes or ABSENT.stack()))
+            constants: Constants = {
+                "WHOLE_VECTORS": self._has_vectors(result, builder.arrays["grad_y"]),
+                "PHASES": teams.phases,
+                "FULL_CELLS": tuple(map(mul, geometry.input, teams.phases[1:])) == geometry.output,
+                "INPUTS": teams.inputs,
+                "TILE": teams.tile,
+                "OUTPUT_PITCH": teams.pitch,
+            }
+            tiles = [*map(ceil_div, view.size, teams.tile)][1:]
+            arguments = (*self.pictures("mask", "grad_y"), stacks, view.image())
+            name = "pool_tiled_cells_grad_input"
+            self._launch(name, band, tiles, arguments, constants, teams.patch_vectors, teams.lanes)
+
+        if geometry.border in ("absent", "zeros"):
+            launch(builder.arrays["grad_x"], grad_x)
+            return
+        with picture_tiles.folded_afterwards(builder, builder.arrays["grad_x"]) as padded:
+            origin = (0, *[-axis.pad for axis in geometry.axes])
+            launch(padded, padded.view(2)._replace(origin=origin))
 
     def softmaxes(self) -> Argument | None:
         """The stack of each output's `Softmax`, if the gradient of `x` needs it."""
@@ -133,30 +195,14 @@ class TiledPooling(CellPooling):
         shape = (problem.batch, self.heads, *problem.geometry.output)
         return self.builder.scratch("softmaxes", shape, "float64").view(2).stack()  # two floats
 
-    def _has_vectors(self, *names: str) -> bool:
-        def is_in_vectors(array: NamedLayout) -> bool:
-            steps = zip(array.shape, array.strides, strict=True)
-            others = [stride for a, (size, stride) in enumerate(steps) if a != 1 and size > 1]
-            return array.strides[1] == 1 and all(stride % self.vector == 0 for stride in others)
-
-        arrays = [self.builder.arrays[name] for name in names]
-        is_whole = self.channels % self.vector == 0
-        return is_whole and all(map(is_in_vectors, arrays)) and self.builder.aligned(*names)
-
-    def _span(self, band: CellBand) -> Triple:
-        most = MAX_K_REGISTERS // band.geometry.taps
-        across = min(band.homes[2].most_outputs, most, 2)
-        return (1, min(band.homes[1].most_outputs, most // across, 2), across)
+    def _has_vectors(self, *arrays: NamedLayout) -> bool:
+        accesses = {pictures.access(self.builder, array, heads=self.heads) for array in arrays}
+        return accesses == {picture_tiles.INTERLEAVED}
 
     def _launch_spans(
-        self,
-        name: str,
-        band: CellBand,
-        arguments: tuple[Argument, ...],
-        constants: Constants,
-        can_split: bool = False,
+        self, name: str, band: CellBand, arguments: tuple[Argument, ...], constants: Constants
     ) -> None:
-        span, tile = self._span(band), (1, 8, THREADS // 8 // self.lanes)
+        span, tile = _output_span(band), (1, 8, THREADS // 8 // self.lanes)
         parts, tiles = [], []
         for axis in (1, 2):
             homes, first = band.homes[axis], band.outputs.start[axis]
@@ -164,17 +210,19 @@ class TiledPooling(CellPooling):
             parts.append(ceil_div(homes.most_outputs, span[axis]))
             tiles.append(ceil_div(count * parts[-1], tile[axis]))
         is_light = prod(span) * band.geometry.taps <= 36 and self.channels <= 4
+        # Widening at each read costs an instruction, and before, twice the shared memory read.
+        is_widened = prod(span) == 4 and self.vector == 8 and self.channels > 4
         constants = {
             **constants,
             "SPAN": span,
             "TILE": tile,
             "NORMALIZE": self.from_logits and self.builder.problem.options.normalize,
-            # Widening at each read costs an instruction, and before, twice the shared memory read.
-            "WIDENED": prod(span) == 4 and self.vector == 8 and self.channels > 4,
+            "WIDENED": is_widened,
             "BLOCKS": 2 if is_light else 1,
         }
         pixels = prod(n + window - 1 for n, window in zip(tile, band.geometry.window, strict=True))
-        self._launch(name, band, tiles, (tuple(parts), *arguments), constants, pixels, can_split)
+        vectors, arguments = pixels * self.lanes * (1 + is_widened), (tuple(parts), *arguments)
+        self._launch(name, band, tiles, arguments, constants, vectors, self.lanes)
 
     def _launch(
         self,
@@ -183,22 +231,21 @@ class TiledPooling(CellPooling):
         tiles: list[int],
         arguments: tuple[Argument, ...],
         constants: Constants,
-        patch_pixels: int,
-        can_split: bool,
+        patch_vectors: int,
+        lanes: int,
     ) -> None:
         blocks = band.batch * self.heads * prod(tiles)
-        steps = ceil_div(self.channels, self.vector * self.lanes)
-        share = ceil_div(steps, ceil_div(MIN_BLOCKS, blocks)) if can_split else steps
+        steps = ceil_div(self.channels, self.vector * lanes)
+        sums_channels = name == "pool_tiled_cells_grad_kernel"
+        share = steps if sums_channels else ceil_div(steps, ceil_div(MIN_BLOCKS, blocks))
         splits = ceil_div(steps, share)
-        common = {"CHANNELS": self.channels, "LANES": self.lanes, "FROM_LOGITS": self.from_logits}
-        constants = {**self.constants(band), **common, "WIDENED": False, **constants}
-        pieces = 2 if constants["WIDENED"] else 1
+        common = {"CHANNELS": self.channels, "LANES": lanes, "FROM_LOGITS": self.from_logits}
         self.builder.launch(
             name,
             blocks * splits,
             (band.argument(), (*tiles, splits, share, self.heads), *arguments),
-            constants,
-            2 * pieces * patch_pixels * self.lanes * VECTOR_BYTES,
+            {**self.constants(band), **common, "WIDENED": False, **constants},
+            2 * patch_vectors * VECTOR_BYTES,
             THREADS,
             Stored=self.builder.stored,
         )
@@ -223,7 +270,13 @@ _CONVEX = Sample(
 _GUIDED = Sample(
     "pool",
     {"x": (1, 11, 5, 7), "guide": (1, 3, 5, 7), "center": (1, 3, 13, 23), "mask": (1, 1, 5, 7)},
-    {"kernel_size": 3, "size": (13, 23), "affinity": Gaussian(1.0, 1.5), "normalize": True},
+    {
+        "kernel_size": 3,
+        "size": (13, 23),
+        "border": "reflect",
+        "affinity": Gaussian(1.0, 1.5),
+        "normalize": True,
+    },
     precisions=("float16",),
 )
 VARIANT = Variant(

@@ -43,17 +43,18 @@ DEVICE bool reads(int own, int source, int window) {
 DEVICE int own_column(int block, int n) { return (n / 2 * OWN_BLOCKS + block) * 2 + n % 2; }
 
 struct Blocks {
-  Field across, down, shares, heads, batch;
+  Tiles tiles;
   Field channels, share_channels;  // of a head, and of a block
 };
 
 RESIDENT_KERNEL(1) pool_doubled(Blocks blocks, Taps<const float> kernel,
                                 Picture<const Stored> source, Picture<Stored> result) {
-  Index n = block_index();
-  const int left = take(n, blocks.across) * TILE.x, top = take(n, blocks.down) * TILE.y;
-  const Index done = take(n, blocks.shares) * Index(blocks.share_channels);
-  const Index head = take(n, blocks.heads), first_channel = head * Index(blocks.channels) + done;
-  if (n >= Index(blocks.batch)) return;
+  const TilePlace tile(blocks.tiles, TILE.y);
+  const int left = tile.corner.x, top = tile.corner.y;
+  Index head = tile.share;
+  const Index done = take(head, covering(blocks.channels, blocks.share_channels)) *
+                     Index(blocks.share_channels);
+  const Index n = tile.item, first_channel = head * Index(blocks.channels) + done;
   const auto patch = [](int buffer) { return Patch{shared_memory() + buffer * Patch::BYTES}; };
   const Pixel patch_corner = {(top - MARGIN) * SOURCE_SCALE, (left - MARGIN) * SOURCE_SCALE};
   const auto fetch = [&](int buffer, int first, int count) {

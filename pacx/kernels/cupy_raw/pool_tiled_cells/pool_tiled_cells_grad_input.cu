@@ -1,35 +1,47 @@
-// The gradient to x of pooling over windows of cells to twice the size, where taps outside the
-// input read nothing. With m the middle tap, and p one of a home's four outputs:
+// The gradient to x of pooling over windows of cells. With m the middle tap:
 //
-//     grad_x[n,c,i] = sum(p) sum(t) K[n,h(c),t,q] * grad_y[n,c,q]      q = 2 * (i - t + m) + p
+//     grad_x[n,c,i] = sum(t) sum(q in cell i - t + m) K[n,h(c),t,q] * grad_y[n,c,q]
 //
-// Four threads share two by two inputs. Each takes one p, for which the four inputs read nearly
-// the same grad_y. They then add their sums, and each writes one input.
+// A team of threads shares a few adjacent INPUTS. Each member takes one of a cell's PHASES, for
+// which those inputs read nearly the same grad_y. The members then add their sums, and the first
+// few write one input each. With a border that repeats inputs, grad_x has that border too.
 #include "../common/cell_kernel.cuh"
 #include "cell_patch.cuh"
 
 #ifndef PLANNED
+constexpr Point PHASES = {1, 2, 2};  // the most outputs of a cell, rounded up to a power of two
+constexpr bool FULL_CELLS = true;    // every cell has that many
+constexpr Point INPUTS = {1, 2, 2};  // one or two along each axis, and no more than PHASES
 constexpr Point TILE = {1, 16, 16};  // of inputs
+constexpr int OUTPUT_PITCH = 42;     // of the patch
 #endif
 
-constexpr int HOMES_Y = WINDOW.y + 1, HOMES_X = WINDOW.x + 1;  // that two by two inputs reach
-constexpr int COLUMNS = 2 * (TILE.x + WINDOW.x - 1);
-// Two more, so that eight threads, which read two rows, meet in no bank.
-constexpr int PITCH = COLUMNS + (LANES == 1 ? 2 : 0);
-using OutputPatch = Patch<2 * (TILE.y + WINDOW.y - 1), COLUMNS, PITCH>;
+constexpr int TEAM = PHASES.y * PHASES.x, OWN = INPUTS.y * INPUTS.x;
+using OutputPatch =
+    Patch<PHASES.y * (TILE.y + WINDOW.y - 1), PHASES.x * (TILE.x + WINDOW.x - 1), OUTPUT_PITCH>;
 
-// Calls f(input of the four, tap) for each that reads the home so far from the first.
+// Calls f(down, right) for each cell whose outputs read a team's inputs.
+template <class F> DEVICE void for_each_cell(F f) {
+  UNROLL for (int down = 0; down < WINDOW.y + INPUTS.y - 1; ++down)
+    UNROLL for (int right = 0; right < WINDOW.x + INPUTS.x - 1; ++right) f(down, right);
+}
+
+// Calls f(input, tap) for each of the team's inputs that this cell reads.
 template <class F> DEVICE void for_each_reader(int down, int right, F f) {
-  UNROLL for (int i = 0; i < 4; ++i) {
-    const Point t = {0, i / 2 + WINDOW.y - 1 - down, i % 2 + WINDOW.x - 1 - right};
+  UNROLL for (int i = 0; i < OWN; ++i) {
+    const Point t = {0, i / INPUTS.x + WINDOW.y - 1 - down, i % INPUTS.x + WINDOW.x - 1 - right};
     if (t.y >= 0 && t.y < WINDOW.y && t.x >= 0 && t.x < WINDOW.x) f(i, t);
   }
 }
 
-// Two threads each hold a share of two sums. The first gets the first's total, and the other the
-// second's.
-DEVICE float exchange(float first, float second, bool is_second, int gap) {
-  return (is_second ? second : first) + shuffle_xor(is_second ? first : second, gap);
+// Adds up the shares of the members along one axis, who are `gap` lanes apart. With two inputs
+// along it, even members get the total of `first`, and odd ones that of `second`.
+DEVICE float total_along(int axis, int phase, int gap, float first, float second) {
+  if (INPUTS[axis] == 2)
+    first = (phase % 2 ? second : first) + shuffle_xor(phase % 2 ? first : second, gap);
+  UNROLL for (int bit = INPUTS[axis]; bit < PHASES[axis]; bit *= 2)
+    first += shuffle_xor(first, bit * gap);
+  return first;
 }
 
 RESIDENT_KERNEL(1)
@@ -41,46 +53,53 @@ pool_tiled_cells_grad_input(Cells cells, Tiling tiling, Image<const Real> mask,
   const Channels<const Stored> grads(grad_y, n, block.head);
   const Channels<Stored> result(grad_x, n, block.head);
 
-  const int place = threadIdx.x / LANES, group = place / 4;
-  const Point p = {0, place / 2 % 2, place % 2};
-  const Point local = {0, group / (TILE.x / 2) * 2, group % (TILE.x / 2) * 2};
-  const Point corner = {0, block.row * TILE.y, block.column * TILE.x};
-  // The output at a place in the patch, or no cell.
-  const auto output = [&](int row, int column) {
-    const Point q = {0, 2 * (corner.y - WINDOW.y / 2) + row,
-                     2 * (corner.x - WINDOW.x / 2) + column};
-    return grad_y.holds(q) ? q : Point{0, OUTSIDE, OUTSIDE};
+  const int member = threadIdx.x / LANES, team = member / TEAM, across = TILE.x / INPUTS.x;
+  const Point phase = {0, member / PHASES.x % PHASES.y, member % PHASES.x};
+  const Point local = {0, team / across * INPUTS.y, team % across * INPUTS.x};
+  const Point corner = {0, int(grad_x.origin[1]) + block.row * TILE.y,
+                        int(grad_x.origin[2]) + block.column * TILE.x};
+  const auto output_along = [&](int a, int cell, int p) {
+    cell += corner[a] - WINDOW[a] / 2;
+    if (unsigned(cell) >= unsigned(cells.axes[a].inputs)) return OUTSIDE;
+    if (FULL_CELLS) return cell * PHASES[a] + p;
+    const int q = cells.axes[a].first_output(cell) + p;
+    return q < cells.axes[a].first_output(cell + 1) ? q : OUTSIDE;
   };
-  OutputPatch patch(grads, output);
+  OutputPatch patch(grads, [&](int row, int column) {
+    return Point{0, output_along(1, row / PHASES.y, row % PHASES.y),
+                 output_along(2, column / PHASES.x, column % PHASES.x)};
+  });
 
-  float k[4][WINDOW.y][WINDOW.x];
-  UNROLL for (int down = 0; down < HOMES_Y; ++down)
-    UNROLL for (int right = 0; right < HOMES_X; ++right) {
-      const Point q = output(2 * (local.y + down) + p.y, 2 * (local.x + right) + p.x);
-      for_each_reader(down, right, [&](int i, Point t) {
-        k[i][t.y][t.x] = is_cell(q) ? kernel(n, block.head, t, q) : 0;
-      });
-    }
+  float k[OWN][WINDOW.y][WINDOW.x];
+  for_each_cell([&](int down, int right) {
+    const Point q = {0, output_along(1, local.y + down, phase.y),
+                     output_along(2, local.x + right, phase.x)};
+    for_each_reader(down, right, [&](int i, Point t) {
+      k[i][t.y][t.x] = is_cell(q) ? kernel(n, block.head, t, q) : 0;
+    });
+  });
 
-  const Point own = {0, corner.y + local.y + p.y, corner.x + local.x + p.x};
-  const bool writes = grad_x.holds(own), hidden = MASKED && writes && mask(n, 0, own) == 0;
+  const Point own = {0, corner.y + local.y + phase.y, corner.x + local.x + phase.x};
+  const bool writes = phase.y < INPUTS.y && phase.x < INPUTS.x && grad_x.holds(own);
+  const bool is_hidden = MASKED && writes && mask(n, 0, cells.source(own)) == 0;
   patch.stream(block.first_step, block.end_step, [](int) {}, [&](int step, auto prefetch) {
     prefetch();
-    const Words* first = OutputPatch::at(step, 2 * local.y + p.y, 2 * local.x + p.x);
-    float sums[4][VECTOR_CHANNELS] = {}, totals[VECTOR_CHANNELS];
-    UNROLL for (int down = 0; down < HOMES_Y; ++down)
-      UNROLL for (int right = 0; right < HOMES_X; ++right) {
-        float grad[VECTOR_CHANNELS];
-        OutputPatch::read(first, 2 * down, 2 * right, grad);
-        for_each_reader(down, right, [&](int i, Point t) {
-          EACH_CHANNEL(c) sums[i][c] += k[i][t.y][t.x] * grad[c];
-        });
-      }
+    const Words* first =
+        OutputPatch::at(step, PHASES.y * local.y + phase.y, PHASES.x * local.x + phase.x);
+    float sums[OWN][VECTOR_CHANNELS] = {}, totals[VECTOR_CHANNELS];
+    for_each_cell([&](int down, int right) {
+      float grad[VECTOR_CHANNELS];
+      OutputPatch::read(first, PHASES.y * down, PHASES.x * right, grad);
+      for_each_reader(down, right, [&](int i, Point t) {
+        EACH_CHANNEL(c) sums[i][c] += k[i][t.y][t.x] * grad[c];
+      });
+    });
     EACH_CHANNEL(c) {
-      const float upper = exchange(sums[0][c], sums[1][c], p.x, LANES);
-      const float lower = exchange(sums[2][c], sums[3][c], p.x, LANES);
-      const float total = exchange(upper, lower, p.y, 2 * LANES);
-      totals[c] = hidden ? 0 : total;
+      float rows[INPUTS.y];
+      UNROLL for (int r = 0, i = 0; r < INPUTS.y; ++r, i += INPUTS.x)
+        rows[r] = total_along(2, phase.x, LANES, sums[i][c], sums[i + INPUTS.x - 1][c]);
+      const float total = total_along(1, phase.y, PHASES.x * LANES, rows[0], rows[INPUTS.y - 1]);
+      totals[c] = is_hidden ? 0 : total;
     }
     if (writes) result.store(result.offset(own.y, own.x), step, totals);
   });

@@ -7,7 +7,7 @@ import os
 import platform
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -47,11 +47,10 @@ def read(path: Path) -> Report:
     return report
 
 
-def over_pacx(workload: Report, rival: str, mode: str, field: str = "median") -> float | None:
-    """A rival's time or memory over pacx's."""
-    results = workload["results"]
-    theirs, ours = results.get(rival, {}).get(mode, {}).get(field), results["pacx"][mode][field]
-    return theirs / ours if theirs and ours else None
+def over_pacx(workload: Report, rival: str, mode: str) -> float | None:
+    """A rival's time over pacx's."""
+    theirs = workload["results"].get(rival, {}).get(mode)
+    return theirs["median"] / workload["results"]["pacx"][mode]["median"] if theirs else None
 
 
 def over_faster_unfold(workload: Report, mode: str) -> float | None:
@@ -82,44 +81,37 @@ def _speedup(value: float | None, least: float | None) -> str:
     return f"{_against(value, least, at_least=True)}; target {_number(least)}"
 
 
-def _cell(result: Report | None, mode: str, shown: str) -> str:
-    if result is None or "unavailable" in result:
-        return result["unavailable"] if result else ""
-    return shown if mode in result else ""
+def _cell(workload: Report, name: str, mode: str, shown: Callable[[Report], str]) -> str:
+    """A contender's figure, or why there is none."""
+    result = workload["results"].get(name, {})
+    return shown(result[mode]) if mode in result else str(result.get("unavailable", ""))
 
 
-def _milliseconds(timing: Report | None) -> str:
-    return f"{_number(1000 * timing['median'])} ±{timing['spread'] / 2:.0%}" if timing else ""
+def _milliseconds(found: Report) -> str:
+    return f"{_number(1000 * found['median'])} ±{found['spread'] / 2:.0%}"
 
 
-def _rivals(report: Report) -> list[str]:
+def _megabytes(found: Report) -> str:
+    return "not measured" if (peak := found.get("peak_bytes")) is None else f"{peak / 1e6:.1f}"
+
+
+def _contenders(report: Report) -> list[str]:
     return list(dict.fromkeys(name for w in report["workloads"] for name in w["results"]))
 
 
 def _speed_table(report: Report, mode: str) -> str:
-    names = _rivals(report)
-    rows = []
+    names, peaks, rows = _contenders(report), report["peaks"], []
     for workload in report["workloads"]:
-        results, work = workload["results"], workload["work"][mode]
-        plain = over_pacx(workload, "plain", mode)
-        bounds = {
-            "arithmetic": work["flops"] / report["peaks"]["flops_per_second"],
-            "bandwidth": work["bytes"] / report["peaks"]["bytes_per_second"],
-        }
-        bound = max(bounds, key=bounds.__getitem__)
-        rows.append(
-            [
-                workload["name"],
-                _against(plain and 1 / plain, work["target"]),
-                _number(work["target"]),
-                _speedup(over_faster_unfold(workload, mode), work.get("least_speedup")),
-                *(
-                    _cell(results.get(n), mode, _milliseconds(results.get(n, {}).get(mode)))
-                    for n in names
-                ),
-                f"{bounds[bound] / results['pacx'][mode]['median']:.0%} of {bound}",
-            ]
+        work, plain = workload["work"][mode], over_pacx(workload, "plain", mode)
+        least_seconds, bound = max(
+            (work["flops"] / peaks["flops_per_second"], "arithmetic"),
+            (work["bytes"] / peaks["bytes_per_second"], "bandwidth"),
         )
+        beside_plain = _against(plain and 1 / plain, work["target"]), _number(work["target"])
+        speedup = _speedup(over_faster_unfold(workload, mode), work.get("least_speedup"))
+        times = [_cell(workload, name, mode, _milliseconds) for name in names]
+        share = f"{least_seconds / workload['results']['pacx'][mode]['median']:.0%} of {bound}"
+        rows.append([workload["name"], *beside_plain, speedup, *times, share])
     ratios = "pacx / plain", "target", "best unfold / pacx"
     return _table([f"{mode}, ms", *ratios, *names, "pacx's share of peak"], rows)
 
@@ -127,38 +119,24 @@ def _speed_table(report: Report, mode: str) -> str:
 def _queued_table(report: Report) -> str:
     rows = []
     for workload in report["workloads"]:
-        row = [workload["name"]]
+        row, results = [workload["name"]], workload["results"]
         for mode in MODES:
-            ours, plain = (
-                workload["results"].get(name, {}).get(mode, {}).get("queued")
-                for name in ("pacx", "plain")
-            )
-            row += [
-                _number(1000 * ours),
-                _number(plain and 1000 * plain),
-                _number(plain and ours / plain),
-            ]
+            ours = results["pacx"][mode]["queued"]
+            plain = results.get("plain", {}).get(mode, {}).get("queued")
+            row += map(_number, (1000 * ours, plain and 1000 * plain, plain and ours / plain))
         rows.append(row)
     columns = [f"{name} {mode}" for mode in MODES for name in ("pacx", "plain", "pacx / plain")]
     return _table(["queued behind other work, ms", *columns], rows)
 
 
 def _memory_table(report: Report) -> str:
-    columns = [
-        (name, mode)
-        for mode in MODES
-        for name in _rivals(report)
-        if name in ("pacx", "plain", "unfold")
+    names = [name for name in _contenders(report) if name in ("pacx", "plain", "unfold")]
+    columns = [(name, mode) for mode in MODES for name in names]
+    rows = [
+        [workload["name"], *[_cell(workload, *column, _megabytes) for column in columns]]
+        for workload in report["workloads"]
     ]
-    rows = []
-    for workload in report["workloads"]:
-        row = [workload["name"]]
-        for name, mode in columns:
-            result = workload["results"][name]
-            peak = result.get(mode, {}).get("peak_bytes")
-            row.append(_cell(result, mode, "not measured" if peak is None else f"{peak / 1e6:.1f}"))
-        rows.append(row)
-    return _table(["peak MB", *(f"{name} {mode}" for name, mode in columns)], rows)
+    return _table(["peak MB", *map(" ".join, columns)], rows)
 
 
 def _study_table(report: Report) -> str:
@@ -168,10 +146,9 @@ def _study_table(report: Report) -> str:
         limit = "" if row["limit"] is None else f"{bound} {row['limit']}"
         found = _against(row["value"], row["limit"], row["at_least"])
         cases[row["question"], limit].append(f"{row['case']} {found}")
-    rows = [[*key, "; ".join(found)] for key, found in cases.items()]
-    return "\n".join(
-        "| " + " | ".join(row) + " |" for row in (["study", "target", "measured"], ["-"] * 3, *rows)
-    )
+    rows = [["study", "target", "measured"], ["-"] * 3]
+    rows += [[*key, "; ".join(found)] for key, found in cases.items()]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)  # too wide to be aligned
 
 
 def _what_was_compared(report: Report) -> str:

@@ -133,9 +133,8 @@ class Contest:
         expected = Contender(partial(unfolded_pac, w, *leaves), leaves, grad_y).train()
         if not whole:  # leave out what the cut edge reaches, and the sums over all pixels
             found = [corner(t, side - 2 * w.padding - 1) for t in found[: 1 + len(self.images)]]
-            expected = [
-                t[tuple(map(slice, f.shape))] for t, f in zip(expected, found, strict=False)
-            ]
+            pairs = zip(expected, found, strict=False)
+            expected = [wanted[tuple(map(slice, got.shape))] for wanted, got in pairs]
         self.assert_close("pacx", found, expected)
 
     def assert_close(self, name: str, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
@@ -152,7 +151,7 @@ class Contest:
         if name in ("opencv", "kornia") and self.workload.name != "bilateral":
             return None
         try:
-            contender: Contender = getattr(self, f"_{name}")()
+            return cast(Contender, getattr(self, f"_{name}")())
         except UnavailableError:
             raise
         except ModuleNotFoundError:
@@ -161,7 +160,6 @@ class Contest:
             raise UnavailableError("does not fit") from None
         except Exception as error:  # its compiler may be missing; the others are still worth timing
             raise UnavailableError("failed") from error
-        return contender
 
     def _plain(self) -> Contender:
         """Depthwise at the output's size, unless pacx mixes channels. Checked on a constant `K`."""
@@ -214,9 +212,8 @@ class Contest:
 
     def _unfolding(self, name: str, function: Callable[..., Tensor]) -> Contender:
         self._require_room()
-        contender = Contender(
-            partial(function, self.workload, *self.leaves), self.leaves, self.grad_y
-        )
+        bound = partial(function, self.workload, *self.leaves)
+        contender = Contender(bound, self.leaves, self.grad_y)
         self.assert_close(name, [contender.forward()], [self.pacx.forward()])
         self.assert_close(name, contender.train(), self.pacx.train())
         return contender
@@ -251,12 +248,10 @@ class Contest:
         cv2.setNumThreads(torch.get_num_threads())
         picture = self.images["guide"].detach()[0].permute(1, 2, 0).contiguous().numpy()
         window, radius = self.workload.window, self.workload.padding
-        contender = Contender(
-            partial(cv2.bilateralFilter, picture, window, 1.0, 1e6), (), self.grad_y
-        )
+        blur = partial(cv2.bilateralFilter, picture, window, 1.0, 1e6)
         dy, dx = np.indices((window, window)) - radius
         disc = picture[:window, :window][dy**2 + dx**2 <= radius**2]
         weights = np.exp(-0.5 * np.abs(disc - picture[radius, radius]).sum(axis=1) ** 2)
-        found, expected = contender.forward()[radius, radius], weights @ disc / weights.sum()
+        found, expected = blur()[radius, radius], weights @ disc / weights.sum()
         self.assert_close("opencv", [torch.tensor(found)], [torch.tensor(expected)])
-        return contender
+        return Contender(blur, (), self.grad_y)

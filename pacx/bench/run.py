@@ -6,16 +6,16 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
+from itertools import product
 
 import torch
 
 from pacx import kernels
-from pacx.bench.compare import compare
-from pacx.bench.measure import keeping_memory, machine_peaks
+from pacx.bench.measure import Timing, keeping_memory, machine_peaks, peak_bytes, time_in_turns
 from pacx.bench.report import FORMAT_VERSION, Report, describe_machine
-from pacx.bench.rivals import Contest, Setting
-from pacx.bench.studies import run_studies
-from pacx.bench.workloads import LAYOUTS, Workload, every_workload
+from pacx.bench.rivals import Contender, Contest, Setting, UnavailableError
+from pacx.bench.studies import STUDIES
+from pacx.bench.workloads import LAYOUTS, MODES, Workload, every_workload
 from pacx.kernels.contract import CPU, Device
 from pacx.settings import chosen_backend
 
@@ -61,11 +61,67 @@ def run(
             "studies": [],
         }
         for workload in workloads:
-            report["workloads"].append(compare(workload, setting, rivals, repeats, progress))
+            report["workloads"].append(_compare(workload, setting, rivals, repeats, progress))
             yield report
-        for rows in run_studies(studies, workloads, setting, repeats, progress):
-            report["studies"] += rows
-            yield report
+        for study, workload in product(studies, workloads):
+            if workload.name != "tiny":  # which measures only the cost of a call
+                progress(f"{workload.name}: {study}")
+                rows = STUDIES[study](workload, setting, repeats)
+                report["studies"] += [row._asdict() for row in rows]
+                yield report
+
+
+def _compare(
+    workload: Workload,
+    setting: Setting,
+    rivals: Sequence[str],
+    repeats: int,
+    progress: Callable[[str], None],
+) -> Report:
+    """One entry of the report's `workloads`. Each contender counts with its faster layout."""
+    contenders: dict[tuple[str, str], Contender] = {}
+    results: dict[str, Report] = {"pacx": {}}
+    torch.compiler.reset()
+    for layout in LAYOUTS:
+        progress(f"{workload.name}, {layout}: checking pacx")
+        contest = Contest(workload, setting, layout)
+        contest.check_pacx()
+        contenders["pacx", layout] = contest.pacx
+        for name in rivals:
+            try:
+                if rival := contest.rival(name):
+                    progress(f"{workload.name}, {layout}: checked {name}")
+                    contenders[name, layout], results[name] = rival, {}
+            except UnavailableError as reason:
+                results.setdefault(name, {"unavailable": str(reason)})
+                if reason.__cause__:
+                    progress(f"{workload.name}, {layout}: {name} failed: {reason.__cause__!r}")
+
+    on_gpu, work = setting.device != "cpu", {}
+    for mode, target in zip(MODES, workload.targets(setting.device, setting.dtype), strict=True):
+        progress(f"{workload.name}: timing {mode}")
+        trains = mode == "train"
+        steps = {key: getattr(c, mode) for key, c in contenders.items() if c.leaves or not trains}
+        timings = time_in_turns(steps, repeats, setting.device)
+        queued = time_in_turns(steps, repeats, setting.device, queued=True) if on_gpu else {}
+        for name in dict.fromkeys(name for name, _ in steps):
+            medians = _by_layout(timings, name)
+            best = name, min(medians, key=medians.__getitem__)
+            peak = peak_bytes(steps[best], setting.device)
+            results[name][mode] = {**timings[best], "peak_bytes": peak, "by_layout": medians}
+            if medians := _by_layout(queued, name):
+                results[name][mode] |= dict(queued=min(medians.values()), queued_by_layout=medians)
+        work[mode] = {
+            "flops": workload.flops(trains),
+            "bytes": workload.bytes_moved(trains, contest.grad_y.element_size()),
+            "target": target,
+            "least_speedup": None if on_gpu else workload.least_speedup,
+        }
+    return {"name": workload.name, "size": list(workload.size), "work": work, "results": results}
+
+
+def _by_layout(timings: dict[tuple[str, str], Timing], contender: str) -> dict[str, float]:
+    return {layout: t["median"] for (name, layout), t in timings.items() if name == contender}
 
 
 def _compile_side_by_side(workloads: Sequence[Workload], setting: Setting) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from time import perf_counter, sleep
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import torch
 
 from pacx.bench.first_call import time_first_call
 from pacx.bench.measure import Step, peak_bytes, time_in_turns
-from pacx.bench.rivals import Contest, Setting
+from pacx.bench.rivals import Contender, Contest, Setting
 from pacx.bench.workloads import MODES, Workload
 
 
@@ -29,9 +29,12 @@ def _checked(workload: Workload, setting: Setting, layout: str = "contiguous") -
     return contest
 
 
-def _ratio(numerator: Step, denominator: Step, repeats: int) -> float:
-    timings = time_in_turns({"over": numerator, "under": denominator}, repeats)
-    return timings["over"]["median"] / timings["under"]["median"]
+def _time_ratios(over: Contender, under: Contender, repeats: int) -> Iterator[tuple[str, float]]:
+    """For each mode, the first's time over the second's."""
+    for mode in MODES:
+        steps = {"over": getattr(over, mode), "under": getattr(under, mode)}
+        timings = time_in_turns(steps, repeats)
+        yield mode, timings["over"]["median"] / timings["under"]["median"]
 
 
 def _on_threads(count: int, step: Step) -> Any:
@@ -80,9 +83,8 @@ def between_layers(workload: Workload, setting: Setting, repeats: int) -> Iterat
         beside, apart = torch.tensor(pairs).median(0).values
         return float(beside / apart)
 
-    yield Row(
-        "Time after a torch layer, on two threads", workload.name, _on_threads(2, measure), 1.1
-    )
+    ratio = _on_threads(2, measure)
+    yield Row("Time after a torch layer, on two threads", workload.name, ratio, 1.1)
 
 
 def awkward_sizes(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
@@ -96,31 +98,24 @@ def awkward_sizes(workload: Workload, setting: Setting, repeats: int) -> Iterato
     }
     usual = _checked(workload, setting).pacx
     for name, variant in variants.items():
-        other = _checked(variant, setting).pacx
-        for mode in MODES:
-            ratio = _ratio(getattr(other, mode), getattr(usual, mode), repeats)
+        for mode, ratio in _time_ratios(_checked(variant, setting).pacx, usual, repeats):
             per_product = ratio * workload.products / variant.products
             yield Row(f"Time per product, {name}", f"{workload.name} {mode}", per_product, 1.3)
     other = _checked(workload, setting, "channels_last").pacx
-    for mode in MODES:
-        ratio = _ratio(getattr(other, mode), getattr(usual, mode), repeats)
-        yield Row(
-            "Time in the slower layout", f"{workload.name} {mode}", max(ratio, 1 / ratio), 1.3
-        )
+    for mode, ratio in _time_ratios(other, usual, repeats):
+        slower = max(ratio, 1 / ratio)
+        yield Row("Time in the slower layout", f"{workload.name} {mode}", slower, 1.3)
 
 
 def ten_times_the_pixels(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
     *rest, height, width = workload.size
     small = _checked(workload, setting).pacx
     large = _checked(workload._replace(size=(*rest, 5 * height // 2, 4 * width)), setting).pacx
-    for mode in MODES:
-        steps = getattr(large, mode), getattr(small, mode)
-        case = f"{workload.name} {mode}"
-        yield Row("Time for ten times the pixels", case, _ratio(*steps, repeats), 12)
-        more, less = map(peak_bytes, steps)
-        yield Row(
-            "Memory for ten times the pixels", case, more / less if more and less else None, 12
-        )
+    for mode, ratio in _time_ratios(large, small, repeats):
+        yield Row("Time for ten times the pixels", f"{workload.name} {mode}", ratio, 12)
+        more, less = peak_bytes(getattr(large, mode)), peak_bytes(getattr(small, mode))
+        growth = more / less if more and less else None
+        yield Row("Memory for ten times the pixels", f"{workload.name} {mode}", growth, 12)
 
 
 def underflow(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
@@ -131,8 +126,7 @@ def underflow(workload: Workload, setting: Setting, repeats: int) -> Iterator[Ro
     with torch.no_grad():
         raw.images["guide"].mul_(10).add_(128).round_().clamp_(0, 255)
     raw.check_pacx(whole_bytes=0)
-    for mode in MODES:
-        ratio = _ratio(getattr(raw.pacx, mode), getattr(usual.pacx, mode), repeats)
+    for mode, ratio in _time_ratios(raw.pacx, usual.pacx, repeats):
         yield Row("Time with a guide that underflows", f"{workload.name} {mode}", ratio, 1.1)
 
 
@@ -156,7 +150,7 @@ def memory(workload: Workload, setting: Setting, repeats: int) -> Iterator[Row]:
 
 
 _FIRST_CALL_SETUP = """
-from pacx.bench.rivals import Contest, Setting
+from pacx.bench.rivals import Contender, Contest, Setting
 from pacx.bench.workloads import every_workload
 pacx = Contest(every_workload()[{name!r}], {setting!r}).pacx
 """
@@ -181,18 +175,3 @@ STUDIES: dict[str, Callable[[Workload, Setting, int], Iterator[Row]]] = {
     "memory": memory,
     "first-call": first_call,
 }
-
-
-def run_studies(
-    names: Sequence[str],
-    workloads: Sequence[Workload],
-    setting: Setting,
-    repeats: int,
-    progress: Callable[[str], None],
-) -> Iterator[list[dict[str, Any]]]:
-    """The report's `studies`. `tiny` measures only the cost of a call, so it is left out."""
-    for name in names:
-        for workload in workloads:
-            if workload.name != "tiny":
-                progress(f"{workload.name}: {name}")
-                yield [row._asdict() for row in STUDIES[name](workload, setting, repeats)]

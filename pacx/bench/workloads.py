@@ -11,17 +11,9 @@ from pacx.spec.geometry import Shape
 MODES = ("forward", "train")
 LAYOUTS = ("contiguous", "channels_last")
 RIVALS = ("plain", "unfold", "compiled", "opencv", "kornia")
+STUDY_NAMES = "threads", "between-layers", "awkward", "scaling", "underflow", "memory", "first-call"
 # On a CPU with AVX512-BF16, these have this target in bfloat16. Others have none.
-BFLOAT16_WORKLOADS, BFLOAT16_TARGET = ("refine", "swap", "upsample", "features"), 1.6
-STUDY_NAMES = (
-    "threads",
-    "between-layers",
-    "awkward",
-    "scaling",
-    "underflow",
-    "memory",
-    "first-call",
-)
+_BFLOAT16_WORKLOADS, _BFLOAT16_TARGET = ("refine", "swap", "upsample", "features"), 1.6
 
 
 class Workload(NamedTuple):
@@ -75,6 +67,14 @@ class Workload(NamedTuple):
         if self.operator == "correlate":
             return (self.size[0], self.heads, *[self.window] * self.rank, *self.output)
         return (self.size[0], self.channels, *self.output)
+
+    def targets(self, device: str, dtype: str) -> tuple[float | None, ...]:
+        """The most time over the plain convolution's, for each of the modes."""
+        if device != "cpu":
+            return (self.gpu_target,) * 2
+        if dtype == "bfloat16":
+            return (_BFLOAT16_TARGET if self.name in _BFLOAT16_WORKLOADS else None,) * 2
+        return self.cpu_targets or (None, None)
 
     def images(self) -> dict[str, Shape]:
         """The shapes of the call's pictures."""

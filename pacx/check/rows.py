@@ -81,16 +81,17 @@ def cases_of(row: Row, texts: Sequence[str]) -> list[Case]:
 def try_case(row: Row, case: Case) -> Outcome:
     try:
         with _tf32(row):
-            arguments = {name: _placed(row, case, name, v) for name, v in case.arguments.items()}
+            arguments = {key: _on_device(row, case, key, v) for key, v in case.arguments.items()}
             errors = assert_matches_reference(case.function, **arguments, backend=row.backend)
     except Exception as error:  # a kernel that does not compile is a finding too
         return f"{type(error).__name__}: {error}"
     return float(max(errors.values()))
 
 
-def _placed(row: Row, case: Case, name: str, value: Any) -> Any:
+def _on_device(row: Row, case: Case, name: str, value: Any) -> Any:
+    """An argument in the row's kind of array. Only the factors of products take a half type."""
     if isinstance(value, Affinity):
-        fields = {field: _placed(row, case, field, item) for field, item in vars(value).items()}
+        fields = {key: _on_device(row, case, key, item) for key, item in vars(value).items()}
         return dataclasses.replace(value, **fields)  # type: ignore[type-var]
     if not isinstance(value, np.ndarray):
         return value

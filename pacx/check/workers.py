@@ -1,4 +1,4 @@
-"""Tries CUDA cases in other processes, since one bad address spoils a process's CUDA for good."""
+"""Tries CUDA cases in other processes: after one bad address, all of a process's calls fail."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ def outcomes(trials: Sequence[Trial], jobs: int) -> Iterator[tuple[Row, Case, Ou
     stopped = threading.Event()
 
     def work(share: list[Trial]) -> None:
+        """Starts a fresh process after each failure."""
         while share and not stopped.is_set():
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 outcome: Outcome = 0.0

@@ -1,11 +1,12 @@
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-from pacx.bench import report, rivals, studies
-from pacx.bench.workloads import LAYOUTS, STUDY_NAMES, WORKLOADS, every_workload
+from pacx.bench import measure, report, rivals, run, studies
+from pacx.bench.workloads import LAYOUTS, MODES, STUDY_NAMES, WORKLOADS, every_workload
 from pacx.cli import main
 from tests.recorded import DATA
 from tests.watching import watch
@@ -14,9 +15,16 @@ from tests.watching import watch
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(measure, "_SAMPLE_SECONDS", 0)  # no test depends on a time
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def known_peaks(monkeypatch):
+    """They take seconds to measure, which one test does."""
+    monkeypatch.setattr(run, "machine_peaks", lambda *_: (1e11, 1e10))
 
 
 def small(name):
@@ -75,11 +83,21 @@ def test_another_file_is_refused(tmp_path, capsys, text):
     assert "other.json" in capsys.readouterr().err
 
 
-def test_a_run_that_fails_keeps_what_it_had_measured(tmp_path, monkeypatch):
+def test_a_run_goes_on_after_a_rival_fails_and_keeps_its_report_if_pacx_does(
+    known_peaks, monkeypatch, capsys
+):
+    def broken(_):
+        raise KeyError("no compiler")
+
+    monkeypatch.setattr(rivals.Contest, "_compiled", broken)
     monkeypatch.setitem(WORKLOADS, "attend", small("attend")._replace(size=(1, 2, 2)))
-    arguments = ["--workloads", "tiny", "attend", "--rivals", "plain", "--repeats", "2"]
+    arguments = ["--workloads", "tiny", "attend", "--rivals", "compiled", "plain", "--repeats", "2"]
     assert main(["bench", *arguments]) == 1
-    assert [w["name"] for w in report.read(tmp_path / "pacx-bench.json")["workloads"]] == ["tiny"]
+    assert "compiled failed: KeyError('no compiler')" in capsys.readouterr().err
+    (tiny,) = report.read(Path("pacx-bench.json"))["workloads"]
+    assert tiny["results"]["compiled"] == {"unavailable": "failed"}
+    assert tiny["results"]["plain"]["train"]["median"] > 0
+    assert [tiny["work"][mode]["target"] for mode in MODES] == [2.5, 2.0]
 
 
 @pytest.mark.parametrize("name", ["attend", "convex", "upsample", "cost", "neighbours"])
@@ -109,11 +127,11 @@ def test_a_wrong_result_is_not_timed(monkeypatch, direction, fits):
         monkeypatch.setattr(contest, "_unfolded_bytes", lambda _: 1 << 60)
     contest.check_pacx()
 
-    def spoil(run):
-        if run.step == direction:
-            next(iter(run.outputs.values())).to_numpy().flat[0] = float("nan")
+    def plant_nan(call):
+        if call.step == direction:
+            next(iter(call.outputs.values())).to_numpy().flat[0] = float("nan")
 
-    watch(monkeypatch, "numba_cpu", spoil)
+    watch(monkeypatch, "numba_cpu", plant_nan)
     with pytest.raises(RuntimeError, match="pacx is wrong"):
         contest.check_pacx()
 
@@ -128,21 +146,10 @@ def test_a_rival_that_is_missing_or_too_large_is_shown_as_such(monkeypatch):
         contest.rival("unfold")
 
 
-def test_a_rival_that_fails_is_named_and_the_run_goes_on(tmp_path, monkeypatch, capsys):
-    def broken(_):
-        raise KeyError("no compiler")
-
-    monkeypatch.setattr(rivals.Contest, "_compiled", broken)
-    arguments = ["--workloads", "tiny", "--rivals", "compiled", "plain", "--repeats", "2"]
-    assert main(["bench", *arguments]) == 0
-    assert "compiled failed: KeyError('no compiler')" in capsys.readouterr().err
-    results = report.read(tmp_path / "pacx-bench.json")["workloads"][0]["results"]
-    assert results["compiled"] == {"unavailable": "failed"}
-    assert results["plain"]["train"]["median"] > 0
-
-
-def test_the_quick_studies_give_rows():
+def test_the_quick_studies_give_rows(known_peaks, monkeypatch):
     assert tuple(studies.STUDIES) == STUDY_NAMES
-    rows = studies.run_studies(STUDY_NAMES[:5], [small("refine")], rivals.Setting(), 2, print)
-    rows = [row for study in rows for row in study]
-    assert len({row["question"] for row in rows}) == 10
+    monkeypatch.setitem(WORKLOADS, "refine", small("refine"))
+    *_, found = run.run(["refine", "tiny"], [], STUDY_NAMES[:5], rivals.Setting(), 1, 2, print)
+    assert len({row["question"] for row in found["studies"]}) == 10
+    assert {row["case"].split()[0] for row in found["studies"]} == {"refine"}
+    assert "| Time for ten times the pixels | at most 12 | refine forward " in report.render(found)

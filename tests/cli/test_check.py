@@ -10,6 +10,7 @@ from pacx.kernels import driver
 from tests.watching import watch
 
 ONE_ROW = ["check", "--backend", "reference", "--arrays", "numpy", "--dtype", "float32"]
+TWO_CASES = ["--case", "33 to 17", "--case", "one pixel"]
 
 
 @pytest.fixture(autouse=True)
@@ -49,14 +50,14 @@ def test_each_kind_of_array_gets_the_dtypes_that_it_has(capsys):
 )
 def test_one_wrong_element_fails_the_command(capsys, monkeypatch, direction, name, reported):
     def wrong(run):
-        is_wide = "x" in run.inputs and run.inputs["x"].shape[1] == 33
+        is_wide = run.inputs["x"].shape[1] == 33
         if run.step == direction and is_wide and run.outputs[name].dtype == "float32":  # no oracle
             run.outputs[name].to_numpy().flat[-1] += 0.01
 
     watch(monkeypatch, "reference", wrong)
-    assert main(ONE_ROW) == 1
+    assert main([*ONE_ROW, *TWO_CASES]) == 1
     output = capsys.readouterr().out
-    assert rows(output) == [["reference", "numpy", "cpu", "float32", "15/16", "FAILED"]]
+    assert rows(output) == [["reference", "numpy", "cpu", "float32", "1/2", "FAILED"]]
     assert f"33 to 17 channels: AssertionError: conv: {reported} differs" in output
 
 
@@ -65,7 +66,7 @@ def test_a_backend_that_raises_is_reported_and_the_table_goes_on(capsys, monkeyp
         raise KeyError("no such kernel")
 
     watch(monkeypatch, "reference", broken)
-    assert main([*ONE_ROW, "--dtype", "float64"]) == 1
+    assert main([*ONE_ROW, *TWO_CASES, "--dtype", "float64"]) == 1
     output = capsys.readouterr().out
     assert [row[-1] for row in rows(output)] == ["FAILED", "FAILED"]
     assert "no such kernel" in output
@@ -86,7 +87,7 @@ def test_a_failure_is_printed_before_the_next_case_runs(capsys, monkeypatch):
         raise KeyError("no such kernel")
 
     watch(monkeypatch, "reference", broken)
-    assert main(ONE_ROW) == 1
+    assert main([*ONE_ROW, *TWO_CASES]) == 1
     assert "33 to 17 channels: KeyError" in printed[1]
 
 

@@ -1,4 +1,4 @@
-"""`pacx bench`."""
+"""`pacx bench`: its options, and the files that it writes."""
 
 from __future__ import annotations
 
@@ -13,8 +13,6 @@ from pacx.bench.workloads import RIVALS, STUDY_NAMES, every_workload
 from pacx.spec.checks import limits
 from pacx.spec.checks.values import check_integer
 from pacx.spec.operands import FLOAT_DTYPES
-
-HELP = "Time pacx beside a plain convolution and other ways of computing PAC."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", type=Path, default=Path("pacx-bench.json"), help="default: %(default)s")
     add("--chart", type=Path, default=Path("pacx-bench.png"), help="default: %(default)s")
     add("--show", type=Path, metavar="JSON", help="print and draw a stored run; measure nothing")
+    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -44,10 +43,9 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError(f"{flag} is {path}, expected a file in a folder that exists")
     found = report.read(args.show) if args.show else _measure(args)
     print(report.render(found))
-    if not args.show:
-        print(f"\nWrote {args.json}", file=sys.stderr)
     chart.draw(found, args.chart)
-    print(f"Wrote {args.chart}", file=sys.stderr)
+    written = args.chart if args.show else f"{args.json} and {args.chart}"
+    print(f"\nWrote {written}", file=sys.stderr)
     return 0
 
 
@@ -60,7 +58,7 @@ def _measure(args: argparse.Namespace) -> report.Report:
     def progress(message: str) -> None:
         print(f"[{time.monotonic() - began:4.0f} s] {message}", file=sys.stderr, flush=True)
 
-    stages = run_benchmark(
+    reports = run_benchmark(
         args.workloads,
         args.rivals,
         STUDY_NAMES if "all" in args.studies else args.studies,
@@ -69,6 +67,6 @@ def _measure(args: argparse.Namespace) -> report.Report:
         check_integer("--repeats", args.repeats, 2, 10_000),
         progress,
     )
-    for found in stages:  # a run that is cut short keeps what it has measured
+    for found in reports:  # a run that is cut short keeps what it has measured
         args.json.write_text(json.dumps(found, indent=1) + "\n")
     return found

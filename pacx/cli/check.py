@@ -1,4 +1,4 @@
-"""`pacx check`: every backend that this machine has, against `reference`."""
+"""`pacx check`: this machine's backends against `reference`, forward and backward."""
 
 from __future__ import annotations
 
@@ -19,37 +19,20 @@ from pacx.kernels import availability, driver
 from pacx.spec.checks import limits
 from pacx.spec.checks.values import check_integer
 
-HELP = "compare this machine's backends with the reference, forward and backward"
-
 _PACKAGES = re.compile(r"numpy|numba|numba.cuda|torch|jax|cupy(.cuda\w+)?")
 _ROW = "{:<11} {:<7} {:<7} {:<9} {:>7} {:>14}  {}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--backend",
-        action="append",
-        choices=list(kernels.BACKENDS),
-        help="check only this one, and fail if it cannot run; may be repeated",
-    )
-    parser.add_argument(
-        "--dtype", action="append", choices=PRECISIONS, help="only this dtype; may be repeated"
-    )
-    parser.add_argument(
-        "--arrays",
-        action="append",
-        choices=list(FRAMEWORKS),
-        help="only this kind of array; may be repeated",
-    )
-    parser.add_argument(
-        "--case", action="append", help="only the cases whose names hold this; may be repeated"
-    )
-    parser.add_argument(
-        "--jobs",
-        type=int,
-        default=min(os.cpu_count() or 1, 4),
-        help="how many processes try the CUDA backends (default: one for each core, up to 4)",
-    )
+    add = parser.add_argument_group("what to check; each may be repeated").add_argument
+    text = "only this backend, and fail if it cannot run"
+    add("--backend", action="append", choices=list(kernels.BACKENDS), help=text)
+    add("--dtype", action="append", choices=PRECISIONS, help="only this dtype")
+    add("--arrays", action="append", choices=list(FRAMEWORKS), help="only this kind of array")
+    add("--case", action="append", help="only the cases whose names hold this")
+    text = "how many processes try the CUDA backends (default: one for each core, up to 4)"
+    parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 4), help=text)
+    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -5,18 +5,16 @@ from __future__ import annotations
 import argparse
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 import pacx
 from pacx import kernels
 from pacx.cli import files, panels
 from pacx.cli.devices import to_backend, to_host
+from pacx.cli.files import Array
 from pacx.settings import chosen_backend
-
-HELP = "Upsample a real depth map, and write a picture that compares pacx with bilinear."
 
 _CREDIT = 'Middlebury 2014 "Motorcycle": Scharstein et al., GCPR 2014. Grey: no truth, not scored.'
 _LARGEST_ERROR_SHOWN = 8.0
@@ -25,13 +23,13 @@ _DETAIL = (slice(96, 220), slice(410, 594))  # the handlebars
 
 
 class Scene(NamedTuple):
-    guide: NDArray[Any]
-    truth: NDArray[Any]  # not finite where it is unknown
-    low: NDArray[Any]
+    guide: Array
+    truth: Array  # not finite where it is unknown
+    low: Array
     factor: int
 
     @classmethod
-    def sampled(cls, guide: NDArray[Any], truth: NDArray[Any], factor: int) -> Scene:
+    def sampled(cls, guide: Array, truth: Array, factor: int) -> Scene:
         """Crops to a multiple of 16, fills the unknown, and keeps every `factor`-th pixel."""
         from scipy import ndimage
 
@@ -43,14 +41,14 @@ class Scene(NamedTuple):
         kept = slice((factor - 1) // 2, None, factor)
         return cls(guide, truth, truth[tuple(nearest)][kept, kept], factor)
 
-    def bilinear(self) -> NDArray[Any]:
+    def bilinear(self) -> Array:
         """Through the samples, where they were taken. The usual resize would shift them."""
         from scipy import ndimage
 
         places = (np.indices(self.truth.shape) - (self.factor - 1) // 2) / self.factor
         return np.asarray(ndimage.map_coordinates(self.low, places, order=1, mode="nearest"))
 
-    def rmse(self, estimate: NDArray[Any]) -> float:
+    def rmse(self, estimate: Array) -> float:
         known = np.isfinite(self.truth)
         return float(np.sqrt(np.mean((estimate[known] - self.truth[known]) ** 2, dtype=float)))
 
@@ -63,17 +61,12 @@ def motorcycle(factor: int) -> Scene:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-o", "--output", type=Path, default="pacx-demo.png", help="default: %(default)s"
-    )
-    parser.add_argument(
-        "--factor", type=int, choices=(2, 4, 8, 16), default=4, help="default: %(default)s"
-    )
-    parser.add_argument(
-        "--backend",
-        choices=list(kernels.BACKENDS),
-        help="default: cupy_raw if it can run here, else numba_cpu",
-    )
+    add = parser.add_argument
+    add("-o", "--output", type=Path, default="pacx-demo.png", help="default: %(default)s")
+    add("--factor", type=int, choices=(2, 4, 8, 16), default=4, help="default: %(default)s")
+    text = "default: cupy_raw if it can run here, else numba_cpu"
+    add("--backend", choices=list(kernels.BACKENDS), help=text)
+    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -102,20 +95,16 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _comparison(scene: Scene, bilinear: NDArray[Any], result: NDArray[Any]) -> panels.Pixels:
+def _comparison(scene: Scene, bilinear: Array, result: Array) -> panels.Pixels:
     limits = panels.value_range(scene.truth)
     maps = {"bilinear": bilinear, "pacx": result, "truth": scene.truth}
     whole = {"guide": scene.guide}
     whole |= {name: panels.colored(maps[name], limits, hole=_UNSCORED) for name in maps}
-    errors = {
-        f"{name} error: RMSE {scene.rmse(maps[name]):.2f}": panels.colored(
-            np.abs(maps[name] - scene.truth),
-            (0, _LARGEST_ERROR_SHOWN),
-            panels.ERROR_COLORS,
-            hole=panels.ERROR_COLORS[0],
-        )
-        for name in ("bilinear", "pacx")
-    }
+    errors, colors = {}, panels.ERROR_COLORS
+    for name in ("bilinear", "pacx"):
+        caption = f"{name} error: RMSE {scene.rmse(maps[name]):.2f}"
+        error = np.abs(maps[name] - scene.truth)
+        errors[caption] = panels.colored(error, (0, _LARGEST_ERROR_SHOWN), colors, hole=colors[0])
     low = panels.colored(scene.low, limits)
     detail = low.repeat(scene.factor, 0).repeat(scene.factor, 1)[_DETAIL]
     last = {f"input: 1/{scene.factor} of the size": low, **errors, "input, enlarged": detail}

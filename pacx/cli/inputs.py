@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import argparse
+from argparse import Namespace
 from collections.abc import Callable
 from itertools import product
 from pathlib import Path
@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pacx.cli import placing
+from pacx.cli import geometry
 from pacx.cli.files import colours
 from pacx.cli.files.picture import MOST_COLOUR_CHANNELS, Picture
-from pacx.cli.options import Kind
-from pacx.cli.placing import size
-from pacx.cli.tasks import Task
+from pacx.cli.tasks import Task, check_siblings
 
 
 class Layout(NamedTuple):
@@ -35,22 +33,25 @@ class Inputs(NamedTuple):
     layout: Layout | None  # of the image, if it is an array
 
 
-def load(args: argparse.Namespace, task: Task, read: Callable[[Path], Picture]) -> Inputs:
-    """Where the files leave two readings open, it is the one in which they fit together."""
+def load(args: Namespace, task: Task, read: Callable[[Path], Picture]) -> Inputs:
+    """Tags may be applied or not, and an array's channels may be first or last.
+
+    Each such reading is tried. It takes the one in which the files fit, and refuses several.
+    """
     stored = {path: read(path) for path in (task.image, task.guide, task.mask) if path}
-    tagged = [path for path, picture in stored.items() if picture.turn != 1]
+    check_siblings(task, stored.values())
+    tagged = [path for path, picture in stored.items() if picture.orientation != 1]
     untagged = [path for path in stored if path not in tagged]
-    turns = [True, False] if tagged and untagged else [True]
-    turns = turns if args.orientation is None else [args.orientation]
+    is_open = tagged and untagged and not (args.apply_orientation or args.ignore_orientation)
+    turns = [True, False] if is_open else [not args.ignore_orientation]
     readings: dict[tuple[Any, ...], Inputs] = {}
     ndim, errors = _ndim(args, task, stored), []
     for turn, channels_first in product(turns, (False, True)):
         pictures = {path: p.upright() if turn else p for path, p in stored.items()}
         try:
             inputs = _paired(args, task, pictures, ndim, channels_first)
-            readings.setdefault(
-                (turn, inputs.image.space, (inputs.guide or inputs.image).space), inputs
-            )
+            key = turn, inputs.image.space, (inputs.guide or inputs.image).space
+            readings.setdefault(key, inputs)
         except ValueError as error:
             errors.append(error)
     if len({turn for turn, *_ in readings}) > 1:
@@ -70,7 +71,7 @@ def load(args: argparse.Namespace, task: Task, read: Callable[[Path], Picture]) 
     return next(iter(readings.values()))
 
 
-def _ndim(args: argparse.Namespace, task: Task, stored: dict[Path, Picture]) -> int:
+def _ndim(args: Namespace, task: Task, stored: dict[Path, Picture]) -> int:
     """How many axes are space: as the command line says, or else the files, or else a shape."""
     paths = [path for path in (task.guide, task.image) if path]
     pictures = sorted((stored[path] for path in paths), key=lambda picture: not picture.frames)
@@ -95,17 +96,17 @@ def _ndim(args: argparse.Namespace, task: Task, stored: dict[Path, Picture]) -> 
     )
 
 
-def _leading_ones(args: argparse.Namespace, array: Picture, ndim: int) -> int:
+def _leading_ones(args: Namespace, array: Picture, ndim: int) -> int:
     """How many axes of one entry, as networks add them, can go."""
     spare = array.values.shape[:-ndim] if args.channel_axis is ... else ()
     return next((axis for axis, length in enumerate(spare) if length > 1), len(spare))
 
 
 def _paired(
-    args: argparse.Namespace, task: Task, pictures: dict[Path, Picture], ndim: int, first: bool
+    args: Namespace, task: Task, pictures: dict[Path, Picture], ndim: int, first: bool
 ) -> Inputs:
-    """With `first`, an array in doubt has its channels first."""
-    pictures, layouts = placing.aligned(pictures) if args.position else pictures, {}
+    """One reading, or an error if it does not fit. With `first`, channels may come first."""
+    pictures, layouts = pictures if args.ignore_position else geometry.aligned(pictures), {}
 
     def arranged(path: Path | None, frames: tuple[int, ...]) -> Picture | None:
         if path is None:
@@ -119,45 +120,39 @@ def _paired(
     image = arranged(task.image, guide.frames if guide else ())
     assert image is not None
     mask = arranged(task.mask, image.frames)
-    for path, other, may_be_larger in (
-        (task.guide, guide, args.enlarges),
-        (task.mask, mask, False),
-    ):
+    for path, other, is_guide in ((task.guide, guide, True), (task.mask, mask, False)):
         if other is not None:
-            sizes = f"{task.image} is {size(image)} and {path} is {size(other)}"
+            sizes = f"{task.image} is {image.size_in_words} and {path} is {other.size_in_words}"
             if other.frames not in ((), image.frames):
                 raise ValueError(f"{sizes}: expected the second to have one frame, or as many")
-            if may_be_larger:
-                placing.check_proportions(sizes, image.space, other.space, args.stretch)
+            if args.enlarges and is_guide:
+                geometry.check_proportions(sizes, image.space, other.space, args.stretch)
             elif other.space != image.space:
                 raise ValueError(f"{sizes}: expected one size; pacx upsample enlarges a map")
-    if args.quantity is Kind.PROBABILITIES and task.image not in layouts:
+    if args.command == "refine" and task.image not in layouts:
         image = colours.grey_if_equal(image)  # as programs save a foreground's probability
     return Inputs(task, image, guide, mask, layouts.get(task.image))
 
 
 def _with_ndim(
-    args: argparse.Namespace, path: Path, picture: Picture, ndim: int, frames: tuple[int, ...]
+    args: Namespace, path: Path, picture: Picture, ndim: int, frames: tuple[int, ...]
 ) -> Picture:
-    """`frames` are those that it is expected to have."""
+    """For a file that names its axes. `frames` are those that it is expected to have."""
     sizes = picture.frames + picture.space
     pages_are_frames = picture.metadata.has_unnamed_pages and frames and sizes[:-ndim] == frames
     if (args.ndim and ndim <= len(sizes)) or pages_are_frames:
         return picture.with_ndim(ndim)
     if picture.ndim != ndim or ndim > 3:
-        advice = "; --ndim says how many of its axes are space" * (len(sizes) > 2)
-        raise ValueError(f"{path} is {size(picture)}, expected {min(ndim, 3)} spatial axes{advice}")
+        advice = "; --ndim says how many of its axes are space" if len(sizes) > 2 else ""
+        expected = f"expected {min(ndim, 3)} spatial axes{advice}"
+        raise ValueError(f"{path} is {picture.size_in_words}, {expected}")
     return picture
 
 
 def _from_array(
-    args: argparse.Namespace,
-    path: Path,
-    array: Picture,
-    ndim: int,
-    frames: tuple[int, ...],
-    first: bool,
+    args: Namespace, path: Path, array: Picture, ndim: int, frames: tuple[int, ...], first: bool
 ) -> tuple[Picture, Layout]:
+    """For a file that does not name its axes."""
     ones, axis = _leading_ones(args, array, ndim), args.channel_axis
     values = array.values[(0,) * ones]
     shape, extra = values.shape, values.ndim - ndim

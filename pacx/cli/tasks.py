@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from pacx.cli import files
 
+Outputs = tuple[Path, Path | None]  # the result, and any preview
+
 _SEPARATOR = re.compile(r"[-_. ]")
 # Any other word at the start of a name may be a scene's, as a city's is in Cityscapes.
 _ROLE = re.compile(
@@ -33,22 +35,19 @@ def tasks_of(args: argparse.Namespace, warn: Callable[[str], None]) -> list[Task
     images, others = _listing(image)
     guides, masks = (_listing(path)[0] if path else [] for path in (args.guide, args.mask))
     if is_folder:
-        written = _in_folders(args, images)
+        written = _outputs_of_folder(args, images)
         if others:
-            more = f" and {len(others) - 1} more" * (len(others) > 1)
+            more = f" and {len(others) - 1} more" if len(others) > 1 else ""
             warn(f"{others[0]}{more}: left out, as no picture in a known format")
     else:
-        written = [_as_files(args)]
+        written = [_outputs_of_file(args)]
     read = {_identity(path) for path in (*images, *guides, *masks)}
     writers = Counter(_identity(path) for paths in written for path in paths if path)
+    guide_of = _partners(images, "guide", args.guide, guides)
+    mask_of = _partners(images, "mask", args.mask, masks)
     tasks = []
-    for path, (output, preview), (guide, no_guide), (mask, no_mask) in zip(
-        images,
-        written,
-        _partners(images, "guide", args.guide, guides),
-        _partners(images, "mask", args.mask, masks),
-        strict=True,
-    ):
+    for path, (output, preview) in zip(images, written, strict=True):
+        (guide, no_guide), (mask, no_mask) = guide_of[path], mask_of[path]
         fault = no_guide or no_mask
         for each in filter(None, (output, preview)):
             if _identity(each) in read:
@@ -59,8 +58,8 @@ def tasks_of(args: argparse.Namespace, warn: Callable[[str], None]) -> list[Task
     return tasks
 
 
-def check_apart(task: Task, pictures: Iterable[files.Picture]) -> None:
-    """That the output is none of the further files which these were read from."""
+def check_siblings(task: Task, pictures: Iterable[files.Picture]) -> None:
+    """An OME-TIFF may lie in several files. None of those may be the output."""
     if _identity(task.output) in {_identity(s) for p in pictures for s in p.metadata.siblings}:
         raise ValueError(_overwriting(task.output))
 
@@ -75,17 +74,17 @@ def _identity(path: Path) -> object:
 
 
 def _listing(path: Path) -> tuple[list[Path], list[Path]]:
-    """A file; or a folder's pictures and its other files, less hidden ones and its folders'."""
+    """A folder's pictures, and its other files. Hidden files and inner folders do not count."""
     if not path.exists():
         raise OSError(f"{path}: No such file or directory")
     if not path.is_dir():
         return [path], []
     paths = [p for p in sorted(path.iterdir()) if not p.name.startswith(".") and not p.is_dir()]
-    kinds = {path: files.is_picture(path) for path in paths}
-    return [path for path in paths if kinds[path]], [path for path in paths if not kinds[path]]
+    pictures = [path for path in paths if files.is_picture(path)]
+    return pictures, sorted({*paths} - {*pictures})
 
 
-def _as_files(args: argparse.Namespace) -> tuple[Path, Path | None]:
+def _outputs_of_file(args: argparse.Namespace) -> Outputs:
     if args.suffix is not None:
         raise ValueError(f"--suffix is for a folder; the name {args.output} gives the format")
     if args.preview and args.preview.suffix.lower() != ".png":
@@ -96,7 +95,7 @@ def _as_files(args: argparse.Namespace) -> tuple[Path, Path | None]:
     return args.output, args.preview
 
 
-def _in_folders(args: argparse.Namespace, images: list[Path]) -> list[tuple[Path, Path | None]]:
+def _outputs_of_folder(args: argparse.Namespace, images: list[Path]) -> list[Outputs]:
     if not images:
         raise ValueError(f"{args.image}: the folder holds no pictures")
     sources = {_identity(path) for path in (args.image, args.guide, args.mask) if path}
@@ -121,24 +120,24 @@ def _in_folders(args: argparse.Namespace, images: list[Path]) -> list[tuple[Path
 
 def _partners(
     images: Sequence[Path], role: str, given: Path | None, paths: Sequence[Path]
-) -> list[tuple[Path | None, str]]:
+) -> dict[Path, tuple[Path | None, str]]:
     """For each image its guide or mask, or why it has none. In a folder, names pair them."""
     if given is None or not given.is_dir():
-        return [(given, "")] * len(images)
+        return dict.fromkeys(images, (given, ""))
     stems, other_stems = ([files.split_name(path)[0] for path in each] for each in (images, paths))
     by_stem, by_scene = defaultdict(list), defaultdict(list)
     for path, stem, scene in zip(paths, other_stems, _scenes(other_stems, stems), strict=True):
         by_stem[stem].append(path)
         by_scene[scene].append(path)
-    partners: list[tuple[Path | None, str]] = []
-    for stem, scene in zip(stems, _scenes(stems, other_stems), strict=True):
+    partners: dict[Path, tuple[Path | None, str]] = {}
+    for image, stem, scene in zip(images, stems, _scenes(stems, other_stems), strict=True):
         found = by_stem[stem] or by_scene[scene]
         if len(found) == 1:
-            partners.append((found[0], ""))
+            partners[image] = found[0], ""
         elif found:
-            partners.append((None, f"{' and '.join(map(str, found[:3]))} could each be its {role}"))
+            partners[image] = None, f"{' and '.join(map(str, found[:3]))} could each be its {role}"
         else:
-            partners.append((None, f"{given} has no {role} named {stem}"))
+            partners[image] = None, f"{given} has no {role} named {stem}"
     return partners
 
 

@@ -1,5 +1,6 @@
 """Files written by other libraries are read rightly, and ours are read rightly by them."""
 
+import os
 import struct
 import zlib
 from pathlib import Path
@@ -194,26 +195,10 @@ def test_a_format_that_would_lose_values_is_refused(name, picture, message):
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "a.png",
-        "a.jpg",
-        "a.tif",
-        "stack.tif",
-        "a.npy",
-        "a.pfm",
-        "a.flo",
-        "a.bmp",
-        "a.webp",
-        "a.ppm",
-        "a.nii",
-        "a.nii.gz",
-        "a.npz",
-        "a.dpt",
-        "a.exr",
-    ],
-)
+SUFFIXES = ("png", "jpg", "tif", "npy", "pfm", "flo", "bmp", "webp", "ppm", "nii", "nii.gz", "npz")
+
+
+@pytest.mark.parametrize("name", ["stack.tif", *[f"a.{s}" for s in (*SUFFIXES, "dpt", "exr")]])
 def test_a_file_cut_anywhere_is_refused_quietly(name, capfd):
     shape = {"a.flo": (16, 17, 2), "a.dpt": (16, 17), "stack.tif": (5, 16, 17)}.get(
         name, (16, 17, 3)
@@ -224,9 +209,8 @@ def test_a_file_cut_anywhere_is_refused_quietly(name, capfd):
         pages[0].save(name, save_all=True, append_images=pages[1:])
     else:
         files.write(Path(name), Picture(values))
-    whole = Path(name).read_bytes()
-    for length in range(0, len(whole) - 20, 13):
-        Path(name).write_bytes(whole[:length])
+    for length in reversed(range(0, Path(name).stat().st_size - 20, 13)):
+        os.truncate(name, length)
         with pytest.raises(ValueError, match=f"^{name}: (truncated|not a|the file is empty)"):
             read(name)
     assert capfd.readouterr() == ("", "")

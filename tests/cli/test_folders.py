@@ -1,4 +1,4 @@
-"""The three commands on folders."""
+"""The commands on folders."""
 
 import re
 import sys
@@ -99,14 +99,10 @@ def test_bad_files_are_named_and_skipped(run):
         ("filter maps --sigma-color 0 -o out", "sigma_color must be positive"),
     ],
 )
-def test_a_refusal_is_one_line_and_writes_nothing(run, line, message):
+def test_a_refusal_is_one_line_and_writes_nothing(run, refused, line, message):
     Path("link").symlink_to("maps")
     Path("empty").mkdir()
-    before = contents()
-    status, _, errors = run(line)
-    assert (status, errors.count("\n")) == (1, 1)
-    assert message in errors
-    assert contents() == before
+    assert message in refused(line)
 
 
 def test_nothing_is_overwritten_through_a_link_or_by_a_namesake(run):

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from skimage import data
 
 from pacx.image import bilateral_filter, upsample
 from pacx.image.job import Job
@@ -83,6 +84,32 @@ def test_in_8_bits_strewn_zeros_are_holes_and_a_black_patch_is_black(typed, refu
         assert load("b.png").min() == 0
 
 
+def test_zeros_in_8_bit_disparity_are_noticed_at_any_size(refused):
+    disparity = np.nan_to_num(data.stereo_motorcycle()[2], posinf=0)
+    for step, levels_per_pixel in ((4, 1), (16, 1), (16, 4), (32, 4)):
+        save("a.png", np.uint8(np.round(levels_per_pixel * disparity[::step, ::step])))
+        save("guide.png", np.zeros(np.multiply(load("a.png").shape, 2), np.uint8))
+        assert "--invalid 0 " in refused("upsample a.png guide.png -o b.png")
+
+
+@pytest.mark.parametrize("slope", [1, 9], ids=["few levels", "steep"])
+def test_two_zeros_in_a_tiny_8_bit_map_are_noticed(typed, refused, slope):
+    values = np.uint8(70 + slope * np.arange(16) + 0 * SMALL)
+    values[3, 4] = values[8, 11] = 0
+    save("a.png", values)
+    assert "--invalid 0 " in refused("upsample a.png photo.png -o b.png")
+    typed("upsample a.png photo.png --invalid 0 -o b.png")
+    assert load("b.png").min() >= 70
+
+
+def test_the_background_of_many_antialiased_objects_is_no_hole(typed):
+    rows, columns = np.indices((48, 64)) % 16
+    shapes = (rows > 2) & (rows < 11) & (columns > 2) & (columns < 13)
+    save("a.png", np.uint8(255 * shapes.reshape(24, 2, 32, 2).mean((1, 3))))
+    typed("upsample a.png photo.png --measurements -o b.png")
+    assert load("b.png").min() == 0
+
+
 @pytest.mark.parametrize("dtype", ["int16", "uint16", "float32"])
 def test_a_scans_background_is_no_hole(typed, dtype):
     scan = np.pad(500 + 90 * noise(4, 6, 6), [(0, 0), (3, 3), (3, 3)]).astype(dtype)
@@ -146,6 +173,13 @@ def test_holes_that_cannot_be_marked_are_refused_before_the_work(refused, monkey
     save("mask.npy", np.broadcast_to(np.arange(96) < (90 if "upsample" in line else 9), (8, 96)))
     monkeypatch.delattr(Job, "run_in_pieces")
     assert "--invalid" in refused(f"{line} --mask mask.npy -o b.npy")
+
+
+def test_holes_of_a_cut_out_that_cannot_be_marked_are_refused_before_the_work(refused, monkeypatch):
+    save("a.png", np.dstack([PHOTO, np.uint8(255) * (TRUTH != 5)]))
+    save("mask.npy", np.broadcast_to(np.arange(64) >= 14, (48, 64)))
+    monkeypatch.delattr(Job, "run_in_pieces")
+    assert "--invalid" in refused("filter a.png --mask mask.npy -o b.png")
 
 
 def test_a_mean_never_becomes_the_marker(typed):

@@ -1,4 +1,4 @@
-"""`pacx demo`, `pacx upsample` and `pacx filter`, as typed."""
+"""`pacx demo` and the commands on files, as typed."""
 
 import re
 import subprocess
@@ -39,11 +39,23 @@ def test_demo(pacx_command):
     assert load("pacx-demo.png").std() > 30
 
 
-def test_the_module_runs_and_help_loads_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "pacx", "upsample", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "--invalid VALUE" in done.stdout
-    assert not re.search(r"\| +(torch|numba|PIL|scipy|jax)$", done.stderr, re.MULTILINE)
+def test_the_module_runs_and_its_help_needs_nothing_heavy_or_optional():
+    program = """
+import runpy, sys, pacx
+for name in [name for name in sys.modules if name.startswith("pacx.image.")] + ["pacx.image"]:
+    sys.modules[name] = None
+sys.argv = ["pacx", "upsample", "--help"]
+try:
+    runpy.run_module("pacx", run_name="__main__")
+finally:
+    print(*sys.modules)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "--invalid VALUE" in printed
+    loaded = {*printed.splitlines()[-1].split()}
+    assert "pacx.cli.check" in loaded
+    assert not loaded & {"torch", "numba", "scipy", "jax", "dask", "array_api_compat"}
+    assert not loaded & {"PIL", "tqdm", "imagecodecs", "tifffile", "nibabel"}
 
 
 def test_version(pacx_command, capfd):
@@ -155,15 +167,11 @@ def test_arrays_with_channels_first_and_volumes(run):
         ("upsample depth.png turned.png -o x.png", "turned.png is 30 x 45: the proportions"),
     ],
 )
-def test_a_refusal_is_one_line_and_writes_nothing(run, line, message):
+def test_a_refusal_is_one_line_and_writes_nothing(run, refused, line, message):
     Path("cut.png").write_bytes(Path("photo.png").read_bytes()[:900])
     save("turned.png", np.zeros((45, 30), np.uint8))
     np.save("cube.npy", noise(6, 6, 6))
-    before = sorted(Path().iterdir())
-    status, out, errors = run(line)
-    assert (status, out, errors.count("\n")) == (1, "", 1)
-    assert re.search(message, errors)
-    assert sorted(Path().iterdir()) == before
+    assert re.search(message, refused(line))
 
 
 def test_area_sampling_and_the_sigmas_in_the_summary(run):
@@ -183,12 +191,6 @@ def test_arrays_that_are_batches(run):
     assert_allclose(np.load("b.npy"), bilateral_filter(frames, ndim=2, channel_axis=1), atol=1e-6)
     run("filter a.npy --channel-axis none --ndim 2 -o b.npy")
     assert_allclose(np.load("b.npy")[1, 2], bilateral_filter(frames[1, 2]), atol=1e-5)
-
-
-def test_stretch_allows_other_proportions(run):
-    save("turned.png", PHOTO.swapaxes(0, 1))
-    assert run("upsample depth.png turned.png -o x.png --stretch")[0] == 0
-    assert load("x.png").shape == (45, 30)
 
 
 @pytest.mark.parametrize(
@@ -249,15 +251,3 @@ def test_ctrl_c(run, monkeypatch):
     monkeypatch.setattr(pacx.api, "_run", interrupt)
     assert run("filter photo.png -o x.png") == (130, "", "pacx filter: interrupted\n")
     assert not Path("x.png").exists()
-
-
-def test_the_parser_needs_nothing_that_only_the_file_commands_do():
-    program = """
-import sys, pacx
-optional = "array_api_compat tqdm PIL imagecodecs tifffile nibabel dask pacx.image".split()
-for name in [name for name in sys.modules if name.startswith("pacx.image.")] + optional:
-    sys.modules[name] = None
-import pacx.cli
-pacx.cli.main(["check", "--help"])
-"""
-    assert "--dtype" in subprocess.check_output([sys.executable, "-c", program], text=True)

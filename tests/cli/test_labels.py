@@ -151,9 +151,7 @@ def test_probabilities_with_options_and_their_likeliest_class(typed):
         ("upsample small.png photo.png --labels -o x.jpg", "JPEG would blur the classes"),
     ],
 )
-def test_refusals(pacx_command, line, message):
+def test_refusals(refused, line, message):
     np.save("logits.npy", noise(48, 64, 4) - 0.5)
     save("small.png", SMALL)
-    status, _, errors = pacx_command(*line.split())
-    assert status == 1
-    assert re.search(message, errors)
+    assert re.search(message, refused(line))

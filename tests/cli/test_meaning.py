@@ -61,6 +61,29 @@ def test_many_classes_in_colour_are_labels(summary, command, step, name):
     assert " labels;" in summary(f"{command} {name} guide.npy -o b.png")
 
 
+@pytest.mark.parametrize(("line", "given"), [("upsample", SMALL), ("refine", ROUGH)])
+@pytest.mark.parametrize(
+    ("name", "colours"),
+    [
+        ("a.png", PALETTE * np.uint16(257)),
+        ("a.tif", np.uint16(noise(256, 3) * 65535)),
+        ("a.npy", np.int64(PALETTE)),
+    ],
+    ids=["png", "tif", "npy"],
+)
+def test_colours_of_more_than_8_bits_are_labels_too(summary, line, given, name, colours):
+    save(name, colours[given])
+    assert " labels;" in summary(f"{line} {name} photo.png -o b{name}")
+    assert (load(f"b{name}")[..., None, :] == colours[[0, 5, 15]]).all(-1).any(-1).all()
+    assert (load(f"b{name}") == colours[TRUTH]).mean() > 0.99
+
+
+def test_one_hot_integers_are_probabilities(summary):
+    save("a.npy", np.eye(4, dtype=np.int64)[ROUGH // 5])
+    assert "labels" not in summary("refine a.npy photo.png -o b.npy")
+    assert_allclose(load("b.npy").sum(-1), 1, atol=1e-5)
+
+
 def test_speckled_ids_are_refined_as_labels_and_enlarged_once_a_flag_says(typed, refused):
     speckled = np.where(noise(48, 64) < 0.3, noise(48, 64, seed=1) * 21, TRUTH).astype(np.uint8)
     save("a.png", speckled)
@@ -163,6 +186,7 @@ def test_a_photograph_is_no_segmentation(typed, refused, name):
         "filter palette.png",
         "denoise grey.png",
         "upsample grey.png colour.png",
+        "upsample deep.png colour.png",
         "upsample depth.npy palette.png",
         "upsample mask.png photo.png",
         "refine mask.png photo.png",

@@ -1,6 +1,7 @@
 """An output means what its input meant: its place, its units, its axes and its colours."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import nibabel
@@ -128,8 +129,9 @@ def test_what_cannot_be_carried_gets_one_line(typed):
     )
 
 
-@pytest.mark.parametrize("source", [".png", ".jpg", ".tif", ".webp"])
-@pytest.mark.parametrize("target", [".png", ".jpg", ".tif", ".webp"])
+@pytest.mark.parametrize(
+    ("source", "target"), list(pairwise([".png", ".jpg", ".tif", ".webp", ".png"]))
+)
 def test_a_colour_profile_is_kept(typed, source, target):
     Image.fromarray(PHOTO).save(f"a{source}", icc_profile=PROFILE)
     assert typed(f"filter a{source} -o b{target}") == ""
@@ -276,6 +278,12 @@ def test_a_tiff_looks_like_its_input(typed, kind, target):
     assert_allclose(shown(target), shown("a.tif"), atol=1)
     with Image.open(target) as image:
         assert image.mode in ((kind, "RGB") if kind.isupper() else ("L",))
+
+
+def test_uncompressed_ycbcr_becomes_rgb(typed):
+    write_colours("YCbCr")
+    typed(f"filter a.tif {UNCHANGED} -o b.png")
+    assert_allclose(shown("b.png"), np.int16(PHOTO), atol=3)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import os
 import resource
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -43,18 +42,22 @@ def test_a_preview_that_cannot_be_written_leaves_the_output_too(refused, monkeyp
     assert "b.png: No space" in refused("filter photo.png -o a.png --preview b.png")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
-def test_a_signal_during_the_write_leaves_nothing_behind(number):
+def test_a_signal_during_the_write_leaves_nothing_behind():
     program = f"""
 import os, pathlib, signal
 from pacx.cli.files import store
-signal.signal({number}, signal.default_int_handler if {number} == signal.SIGINT else signal.SIG_DFL)
-os.fsync = lambda descriptor: signal.raise_signal({number})
-store({{pathlib.Path({str(Path("photo.png").resolve())!r}): b"new"}})
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+    os.fsync = lambda descriptor: signal.raise_signal(number)
+    try:
+        store({{pathlib.Path({str(Path("photo.png").resolve())!r}): b"new"}})
+    except BaseException as ending:
+        print(repr(ending))
 """
     old = Path("photo.png").read_bytes()
-    done = subprocess.run([sys.executable, "-c", program], cwd=REPOSITORY, capture_output=True)
-    assert done.returncode in (128 + number, -number)
+    endings = subprocess.check_output([sys.executable, "-c", program], cwd=REPOSITORY, text=True)
+    assert endings.split() == ["SystemExit(143)", "SystemExit(129)", "KeyboardInterrupt()"]
     assert [path.read_bytes() for path in Path().iterdir()] == [old]
 
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from io import BytesIO
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pacx.cli.files.picture import Picture, opaque
+from pacx.cli.files.picture import Array, Picture, opaque
 
 # As TIFF calls them. Lab's a and b are held with an offset, so that they can be averaged.
 PHOTOMETRICS = {
@@ -26,7 +24,7 @@ def unindexed(picture: Picture) -> Picture:
         return picture
     samples = palette[picture.values]
     values, alpha = samples[..., :3], samples[..., 3] if palette.shape[1] == 4 else picture.alpha
-    return grey_if_equal(picture._replace(values=values, alpha=alpha).described(palette=None))
+    return grey_if_equal(picture._replace(values=values, alpha=alpha).with_metadata(palette=None))
 
 
 def grey_if_equal(picture: Picture) -> Picture:
@@ -54,10 +52,10 @@ def as_shown(picture: Picture) -> Picture:
         rows = values.reshape(-1, *values.shape[-2:])
         lab = Image.merge("LAB", [Image.fromarray(rows[..., band]) for band in range(3)])
         values = np.asarray(lab.convert("RGB")).reshape(values.shape)
-        picture = picture.described(profile=None)  # Lab needs none, and this is now sRGB
+        picture = picture.with_metadata(profile=None)  # Lab needs none, and this is now sRGB
     else:
         return picture
-    return picture._replace(values=values).described(photometric=None)
+    return picture._replace(values=values).with_metadata(photometric=None)
 
 
 def in_srgb(picture: Picture, profile: bytes) -> Picture:
@@ -75,10 +73,10 @@ def in_srgb(picture: Picture, profile: bytes) -> Picture:
         if picture.white != 255:
             raise ValueError("would lose the colour profile; use .png or .tif, or --drop-scale")
         picture = picture._replace(values=np.array(shown).reshape(picture.values.shape))
-    return picture.described(profile=None)
+    return picture.with_metadata(profile=None)
 
 
-def unmultiplied(samples: NDArray[Any]) -> NDArray[Any]:
+def unmultiplied(samples: Array) -> Array:
     """Colours that were stored times their alpha, which comes last."""
     alpha, full = samples[..., -1:], opaque(samples)
     colours = samples[..., :-1] / np.where(alpha > 0, alpha / full, 1)

@@ -11,12 +11,12 @@ from typing import BinaryIO
 import numpy as np
 
 from pacx.cli.files.colours import unmultiplied
-from pacx.cli.files.picture import Format, Picture, Refusal, check_size, flat
+from pacx.cli.files.picture import Picture, Refusal, check_size
 
 _PLACES = {"R": -3, "G": -2, "B": -1, "A": 1}  # the file sorts channels by name
 
 
-def _read(file: BinaryIO, max_pixels: int) -> Picture:
+def read(file: BinaryIO, max_pixels: int) -> Picture:
     import OpenEXR
 
     with _silenced():
@@ -31,7 +31,7 @@ def _read(file: BinaryIO, max_pixels: int) -> Picture:
     samples = np.stack([channels[name].pixels for name in names], axis=-1)
     has_alpha = len(names) > 1 and names[-1].rpartition(".")[2] == "A"
     picture = Picture.from_samples(unmultiplied(samples) if has_alpha else samples, has_alpha)
-    return picture.described(channel_names=tuple(names))
+    return picture.with_metadata(channel_names=tuple(names))
 
 
 @contextmanager
@@ -46,7 +46,7 @@ def _silenced() -> Iterator[None]:
             os.dup2(errors.fileno(), 2)
 
 
-def _write(file: BinaryIO, picture: Picture) -> None:
+def write(file: BinaryIO, picture: Picture) -> None:
     import OpenEXR
 
     planes, names = list(np.moveaxis(picture.pixels(), -1, 0)), picture.metadata.channel_names
@@ -57,13 +57,3 @@ def _write(file: BinaryIO, picture: Picture) -> None:
         names = (*(plain or [f"{i:03}" for i in range(picture.channels)]), "A")
     channels = {name: plane.copy() for name, plane in zip(names, planes, strict=False)}
     OpenEXR.File({}, channels).write(file)
-
-
-EXR = Format(
-    "OpenEXR",
-    (".exr",),
-    rb"\x76\x2f\x31\x01",
-    _read,
-    _write,
-    flat(["float16", "float32", "uint32"], range(1000), alpha=True),
-)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,17 +12,10 @@ NODATA_TAG = 42113
 
 _PIXEL_SCALE, _TIE_POINTS, _TRANSFORMATION, _KEYS = 33550, 33922, 34264, 34735
 _GDAL_METADATA, _CAMERA_MODEL = 42112, 50844
+_KEY_NUMBERS, _KEY_TEXTS = 34736, 34737
 # Each tag's type, as tifffile spells it.
-_TYPES = {
-    _PIXEL_SCALE: "d",
-    _TIE_POINTS: "d",
-    _TRANSFORMATION: "d",
-    _KEYS: "H",
-    34736: "d",
-    34737: "s",
-    _GDAL_METADATA: "s",
-    _CAMERA_MODEL: "d",
-}
+_TYPES = {_KEYS: "H", _KEY_TEXTS: "s", _GDAL_METADATA: "s", _CAMERA_MODEL: "d"}
+_TYPES |= dict.fromkeys((_PIXEL_SCALE, _TIE_POINTS, _TRANSFORMATION, _KEY_NUMBERS), "d")
 _RASTER_TYPE_KEY, _PIXEL_IS_POINT = 1025, 2
 _GEOGRAPHIC_KEY, _PROJECTED_KEY = 2048, 3072
 _STATISTICS = re.compile(r'\s*<Item name="STATISTICS_[^>]*>[^<]*</Item>')
@@ -57,10 +50,8 @@ class Tags(NamedTuple):
         if _TRANSFORMATION in self.values:
             affine[:2] = np.reshape(self.values[_TRANSFORMATION], (4, 4))[:2] * [1, 1, 0, 1]
         elif _PIXEL_SCALE in self.values and _TIE_POINTS in self.values:
-            steps, tie = (
-                np.multiply(self.values[_PIXEL_SCALE][:2], [1, -1]),
-                self.values[_TIE_POINTS],
-            )
+            steps = np.multiply(self.values[_PIXEL_SCALE][:2], [1, -1])
+            tie = self.values[_TIE_POINTS]
             affine[:2, :2], affine[:2, 3] = np.diag(steps), tie[3:5] - steps * tie[:2]
         else:
             return None
@@ -99,16 +90,12 @@ class Tags(NamedTuple):
             model[7:9] *= zoom[1::-1]
         return Tags(values)
 
-    def for_tifffile(self) -> list[tuple[Any, ...]]:
-        tags = []
+    def for_tifffile(self) -> Iterator[tuple[Any, ...]]:
         for code, value in self.values.items():
             if _TYPES[code] == "s":
-                tags.append(
-                    (code, "s", 0, value.encode() if isinstance(value, str) else value, True)
-                )
+                yield code, "s", 0, value.encode() if isinstance(value, str) else value, True
             else:
-                tags.append((code, _TYPES[code], np.size(value), np.ravel(value).tolist(), True))
-        return tags
+                yield code, _TYPES[code], np.size(value), np.ravel(value).tolist(), True
 
 
 def nodata_of(page: Any) -> float | None:

@@ -7,28 +7,24 @@ from typing import BinaryIO
 
 import numpy as np
 
-from pacx.cli.files.picture import EXACT_IN_FLOAT32, Format, Picture, check_size, flat
+from pacx.cli.files.picture import Picture, check_size
 
-_HEADER, _TAG = struct.Struct("<4sii"), b"PIEH"
+_HEADER, TAG = struct.Struct("<4sii"), b"PIEH"
 _LARGEST_FLOW, _UNKNOWN_FLOW = 1e9, 1e10
 
 
-def _read(file: BinaryIO, max_pixels: int) -> Picture:
+def read(file: BinaryIO, max_pixels: int) -> Picture:
     _, width, height = _HEADER.unpack(file.read(_HEADER.size))
     check_size((height, width), 1, max_pixels)
     values = np.frombuffer(file.read(), "<f4")
     if values.size == height * width and not file.name.lower().endswith(".flo"):
         return Picture(values.reshape(height, width))
     flow = np.where(np.abs(values) <= _LARGEST_FLOW, values, np.float32("nan"))
-    return Picture(flow.reshape(height, width, 2)).described(holds="flow")
+    return Picture(flow.reshape(height, width, 2)).with_metadata(holds="flow")
 
 
-def _write(file: BinaryIO, picture: Picture) -> None:
+def write(file: BinaryIO, picture: Picture) -> None:
     values = picture.values.astype("<f4")
     if picture.channels == 2:
         values[~np.isfinite(values)] = _UNKNOWN_FLOW
-    file.write(_HEADER.pack(_TAG, *picture.space[::-1]) + values.tobytes())
-
-
-FLO = Format("Middlebury flow", (".flo",), _TAG, _read, _write, flat(EXACT_IN_FLOAT32, [2]))
-DPT = Format("Sintel depth", (".dpt",), _TAG, _read, _write, flat(EXACT_IN_FLOAT32, [1]))
+    file.write(_HEADER.pack(TAG, *picture.space[::-1]) + values.tobytes())

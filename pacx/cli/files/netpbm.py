@@ -7,20 +7,19 @@ in colour.
 from __future__ import annotations
 
 import re
-from functools import partial
 from math import isfinite
 from typing import BinaryIO
 
 import numpy as np
 
-from pacx.cli.files.picture import EXACT_IN_FLOAT32, Format, Picture, Refusal, check_size, flat
+from pacx.cli.files.picture import Picture, Refusal, check_size
 
 _COMMENT = rb"#[^\r\n]*"
 _GAP = rb"(?:\s|" + _COMMENT + rb"[\r\n])+"
 _HEADER = re.compile(_GAP.join([rb"P(.)", rb"(\d+)", rb"(\d+)", rb"([-+.\deE]+)\s"]))
 
 
-def _read(file: BinaryIO, max_pixels: int) -> Picture:
+def read(file: BinaryIO, max_pixels: int) -> Picture:
     content = file.read()
     if (header := _HEADER.match(content)) is None:
         raise ValueError("its header is not a width, a height and a maximum or scale")
@@ -32,7 +31,7 @@ def _read(file: BinaryIO, max_pixels: int) -> Picture:
         if number == 0 or not isfinite(number) or body[: -4 * size].strip():
             raise ValueError("its header does not fit the values that follow")
         floats = np.frombuffer(body[-4 * size :], "<f4" if number < 0 else ">f4").reshape(shape)
-        return Picture.from_samples(floats[::-1], has_alpha=False).described(scale=abs(number))
+        return Picture.from_samples(floats[::-1], has_alpha=False).with_metadata(scale=abs(number))
     dtype = np.dtype("u1" if number < 256 else ">u2")
     if kind in b"23":
         samples = np.array(re.sub(_COMMENT, b"", body).split()).astype(np.int64)
@@ -44,39 +43,21 @@ def _read(file: BinaryIO, max_pixels: int) -> Picture:
     if not 0 <= samples.min() <= samples.max() <= number < 2**16:
         raise ValueError(f"it has values outside 0 to {number:g}, its stated maximum")
     picture = Picture.from_samples(samples.astype(dtype).reshape(shape), has_alpha=False)
-    return picture if number == picture.white else picture.described(maximum=int(number))
+    return picture if number == picture.white else picture.with_metadata(maximum=int(number))
 
 
-def _write(file: BinaryIO, picture: Picture, least_channels: int = 1) -> None:
+def write(file: BinaryIO, picture: Picture, least_channels: int = 1) -> None:
     (height, width), channels = picture.space, max(picture.channels, least_channels)
     values = np.broadcast_to(picture.pixels(), (height, width, channels))
     file.write(f"P{5 if channels == 1 else 6}\n{width} {height}\n{picture.white}\n".encode())
     file.write(values.astype("u1" if picture.white < 256 else ">u2").tobytes())
 
 
-def _write_floats(file: BinaryIO, picture: Picture) -> None:
+def write_floats(file: BinaryIO, picture: Picture) -> None:
     (height, width), kind = picture.space, "F" if picture.channels == 3 else "f"
     file.write(f"P{kind}\n{width} {height}\n{-picture.metadata.scale}\n".encode())
     file.write(picture.values[::-1].astype("<f4").tobytes())
 
 
-PNM = Format(
-    "PGM or PPM",
-    (".pnm",),
-    rb"P[2356][\s#]",
-    _read,
-    _write,
-    flat(["uint8", "uint16"], [1, 3]),
-    lambda picture: ["maximum"] * bool(picture.values.max() <= picture.white),  # a marker may not
-)
-PGM = PNM._replace(name="PGM", suffixes=(".pgm",), objection=flat(["uint8", "uint16"], [1]))
-PPM = PNM._replace(name="PPM", suffixes=(".ppm",), write=partial(_write, least_channels=3))
-PFM = Format(
-    "PFM",
-    (".pfm",),
-    rb"P[fF]",
-    _read,
-    _write_floats,
-    flat(EXACT_IN_FLOAT32, [1, 3]),
-    lambda picture: ["scale"],
-)
+def keeps(picture: Picture) -> list[str]:
+    return ["maximum"] if picture.values.max() <= picture.white else []  # a marker may exceed it

@@ -8,18 +8,18 @@ from __future__ import annotations
 
 import gzip
 from collections.abc import Sequence
-from functools import partial
 from math import isfinite, nan, prod
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from pacx.cli.files.picture import Format, Picture, Refusal, check_size
+from pacx.cli.files.picture import Picture, Refusal, check_size
 
 _METRES = {"meter": 1.0, "mm": 1e-3, "micron": 1e-6}
 _LONGEST_AXIS_OF_VERSION_1 = 2**15 - 1
 _LABEL_INTENT = 1002
+_REVERSED = (3, 2, 1, 0, 4)  # from the file's order of axes to ours, or back
 
 
 class Header(NamedTuple):
@@ -61,17 +61,14 @@ class Header(NamedTuple):
         to_old[:3, 3] = (steps[:3] - 1) / 2  # indices count from a voxel's centre
         fields = self.fields.copy()
         fields["pixdim"][1:5] *= steps
-        for get, put in (
-            (self.fields.get_qform, fields.set_qform),
-            (self.fields.get_sform, fields.set_sform),
-        ):
-            affine, code = get(coded=True)
+        for form in ("qform", "sform"):
+            affine, code = getattr(self.fields, f"get_{form}")(coded=True)
             if code:
-                put(affine @ to_old, int(code))
+                getattr(fields, f"set_{form}")(affine @ to_old, int(code))
         return self._replace(fields=fields)
 
 
-def _read(file: BinaryIO, max_pixels: int) -> Picture:
+def read(file: BinaryIO, max_pixels: int) -> Picture:
     import nibabel
 
     is_packed = file.read(2) == b"\x1f\x8b"
@@ -83,24 +80,21 @@ def _read(file: BinaryIO, max_pixels: int) -> Picture:
     if start[344:347] != b"n+1" and start[4:7] != b"n+2":
         raise Refusal("compressed by gzip, and not NIfTI; unpack it first")
     stream.seek(0)
-    image = (nibabel.Nifti2Image if start[4:7] == b"n+2" else nibabel.Nifti1Image).from_stream(
-        stream
-    )
+    version = nibabel.Nifti2Image if start[4:7] == b"n+2" else nibabel.Nifti1Image
+    image = version.from_stream(stream)
     (width, height, depth, times), vector = (*image.shape, 1, 1, 1)[:4], prod(image.shape[4:])
     sizes = [*[times] * (times > 1), *[depth] * (depth > 1), height, width]
     check_size(sizes, vector, max_pixels)
     stored = np.array(image.dataobj.get_unscaled())
     stream.read()  # gzip checks its sum at the end
     bands = stored.dtype.names or ()
-    samples = stored.reshape(width, height, depth, times, vector, order="F").transpose(
-        3, 2, 1, 0, 4
-    )
+    samples = stored.reshape(width, height, depth, times, vector, order="F").transpose(_REVERSED)
     samples = structured_to_unstructured(samples) if bands else samples
     ndim = 2 + (depth > 1)
     picture = Picture.from_samples(samples.reshape(*sizes, -1), "A" in bands, ndim, int(times > 1))
     header, scaling = Header(image.header), (float(image.dataobj.slope), float(image.dataobj.inter))
     steps = [abs(float(step)) * header.unit or nan for step in image.header["pixdim"][ndim:0:-1]]
-    return picture.described(
+    return picture.with_metadata(
         nifti=header,
         spacing=tuple(steps),
         scaling=None if scaling == (1, 0) else scaling,
@@ -109,7 +103,7 @@ def _read(file: BinaryIO, max_pixels: int) -> Picture:
     )
 
 
-def _write(file: BinaryIO, picture: Picture, packed: bool = False) -> None:
+def write(file: BinaryIO, picture: Picture, packed: bool = False) -> None:
     import nibabel
 
     header, space = picture.metadata.nifti, picture.space
@@ -122,7 +116,7 @@ def _write(file: BinaryIO, picture: Picture, packed: bool = False) -> None:
         samples = samples.reshape(*header.along_xyzt(picture.frames + space)[::-1], -1)
     if len(bands) == samples.shape[-1] and samples.dtype == np.uint8:
         samples = np.ascontiguousarray(samples).view(old.get_data_dtype())
-    stored = samples.transpose(3, 2, 1, 0, 4)
+    stored = samples.transpose(_REVERSED)
     rank = max([len(space), *[axis + 1 for axis, size in enumerate(stored.shape) if size > 1]])
     shape = stored.shape[:rank]
     if old is not None and prod(old.get_data_shape()[3:]) == prod(shape[3:]):
@@ -146,7 +140,7 @@ def _plain_affine(picture: Picture) -> Any:
     return np.diag([step if isfinite(step) else 1 for step in [*steps, 1, 1, 1, 1][:4]])
 
 
-def _objection(picture: Picture) -> str:
+def cannot_hold(picture: Picture) -> str:
     if picture.values.dtype.name in ("bool", "float16"):
         return f"{picture.values.dtype.name} values"
     if picture.frame_axes > 1 and picture.metadata.nifti is None:
@@ -154,18 +148,6 @@ def _objection(picture: Picture) -> str:
     return "transparency" if picture.is_transparent and picture.metadata.nifti is None else ""
 
 
-def _keeps(picture: Picture) -> list[str]:
+def keeps(picture: Picture) -> list[str]:
     is_one_scaling = all(np.ndim(number) == 0 for number in picture.metadata.scaling or ())
-    return ["nifti", "spacing"] + ["scaling"] * is_one_scaling
-
-
-NII = Format(
-    "NIfTI",
-    (".nii",),
-    rb"\x1f\x8b|.{344}n[+i]1\0|.{4}n[+i]2\0",
-    _read,
-    _write,
-    _objection,
-    _keeps,
-)
-NII_GZ = NII._replace(suffixes=(".nii.gz",), write=partial(_write, packed=True))
+    return ["nifti", "spacing", "scaling"] if is_one_scaling else ["nifti", "spacing"]

@@ -5,36 +5,35 @@ from __future__ import annotations
 from typing import Any, BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pacx.cli.files.picture import MOST_COLOUR_CHANNELS, Format, Picture, Refusal, check_size
+from pacx.cli.files.picture import MOST_COLOUR_CHANNELS, Array, Picture, Refusal, check_size
 
 
-def _read(file: BinaryIO, max_pixels: int) -> Picture:
+def read(file: BinaryIO, max_pixels: int) -> Picture:
     return _picture(np.load(file.name, mmap_mode="r"), max_pixels)  # mapped, until its size passes
 
 
-def _read_archive(file: BinaryIO, max_pixels: int) -> Picture:
+def read_archive(file: BinaryIO, max_pixels: int) -> Picture:
     with np.load(file) as archive:
         if len(names := archive.files) != 1:
             raise Refusal(f"holds {', '.join(names)}, expected one array; save that one as .npy")
         check_size([archive.zip.infolist()[0].file_size // 8], 1, max_pixels * MOST_COLOUR_CHANNELS)
-        return _picture(archive[names[0]], max_pixels).described(array_name=names[0])
+        return _picture(archive[names[0]], max_pixels).with_metadata(array_name=names[0])
 
 
-def _picture(array: NDArray[Any], max_pixels: int) -> Picture:
+def _picture(array: Array, max_pixels: int) -> Picture:
     has_channels = array.ndim > 2 and array.shape[-1] <= MOST_COLOUR_CHANNELS
     check_size(array.shape[:-1] if has_channels else array.shape, 1, max_pixels)
     return Picture(np.array(array), ndim=None)
 
 
-def _array(picture: Picture) -> NDArray[Any]:
-    return picture.values if picture.alpha is None else picture.samples()
+def write(file: BinaryIO, picture: Picture) -> None:
+    np.save(file, _array(picture))
 
 
-def _write_archive(file: BinaryIO, picture: Picture) -> None:
+def write_archive(file: BinaryIO, picture: Picture) -> None:
     np.savez_compressed(file, **dict[str, Any]({picture.metadata.array_name: _array(picture)}))
 
 
-NPY = Format("NumPy", (".npy",), rb"\x93NUMPY", _read, lambda file, p: np.save(file, _array(p)))
-NPZ = Format("NumPy", (".npz",), rb"PK\x03\x04.{26}[^\0]*?\.npy", _read_archive, _write_archive)
+def _array(picture: Picture) -> Array:
+    return picture.values if picture.alpha is None else picture.samples()

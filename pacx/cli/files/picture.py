@@ -1,19 +1,20 @@
-"""What is kept of a file, and what the formats share."""
+"""A picture as it is held in memory, with all that its file says about it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from math import nan, prod
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+Array = NDArray[Any]
+
 MAX_PIXELS = 2**28
 ORIENTATION_TAG = 274  # in EXIF and TIFF alike
 METRES_PER_INCH = 0.0254
-EXACT_IN_FLOAT32 = ("uint8", "int8", "uint16", "int16", "float16", "float32")
 MOST_COLOUR_CHANNELS = 4
 
 
@@ -51,15 +52,15 @@ class Metadata(NamedTuple):
 
 
 class Picture(NamedTuple):
-    values: NDArray[Any]  # (*frames, *space), then any channels, with no alpha among them
+    values: Array  # (*frames, *space), then any channels, with no alpha among them
     ndim: int | None = 2  # spatial axes; None if the file does not say
-    alpha: NDArray[Any] | None = None  # (*frames, *space)
+    alpha: Array | None = None  # (*frames, *space)
     frame_axes: int = 0  # such as time and position, which are never filtered
     metadata: Metadata = Metadata()
 
     @classmethod
     def from_samples(
-        cls, samples: NDArray[Any], has_alpha: bool, ndim: int = 2, frame_axes: int = 0
+        cls, samples: Array, has_alpha: bool, ndim: int = 2, frame_axes: int = 0
     ) -> Picture:
         """From an array with or without a last axis of samples, where any alpha comes last."""
         if samples.ndim == frame_axes + ndim:
@@ -87,16 +88,22 @@ class Picture(NamedTuple):
     def is_transparent(self) -> bool:
         return self.alpha is not None and bool((self.alpha != self.white).any())
 
-    def pixels(self) -> NDArray[Any]:
+    @property
+    def size_in_words(self) -> str:
+        """Width first, as picture viewers say it."""
+        frames = f" in {' x '.join(map(str, self.frames))} frames" if self.frames else ""
+        return " x ".join(map(str, self.space[::-1])) + frames
+
+    def pixels(self) -> Array:
         """`(*frames, *space, channels)`."""
         return self.values.reshape(*self.frames, *self.space, -1)
 
-    def samples(self) -> NDArray[Any]:
+    def samples(self) -> Array:
         """`(*frames, *space, samples)`, with any alpha last."""
         values = self.pixels()
         return values if self.alpha is None else np.concatenate([values, self.alpha[..., None]], -1)
 
-    def with_pixels(self, pixels: NDArray[Any]) -> Picture:
+    def with_pixels(self, pixels: Array) -> Picture:
         """The inverse of `pixels`, at any size."""
         has_channel_axis = self.values.ndim == pixels.ndim
         return self._replace(values=pixels if has_channel_axis else pixels[..., 0])
@@ -107,23 +114,24 @@ class Picture(NamedTuple):
             return self
         (slope, intercept), dtype = self.metadata.scaling, np.result_type(self.values, np.float32)
         pixels = (self.pixels() * np.float64(slope) + intercept).astype(dtype)
-        return self.with_pixels(pixels)._replace(alpha=None).described(scaling=None, maximum=None)
+        plain = self._replace(alpha=None).with_metadata(scaling=None, maximum=None)
+        return plain.with_pixels(pixels)
 
-    def described(self, **metadata: Any) -> Picture:
+    def with_metadata(self, **metadata: Any) -> Picture:
         return self._replace(metadata=self.metadata._replace(**metadata))
 
-    def without(self, what: str) -> Picture:
+    def with_loss(self, what: str) -> Picture:
         """Notes something of the file that no output will have."""
-        return self.described(unread=(*self.metadata.unread, what))
+        return self.with_metadata(unread=(*self.metadata.unread, what))
 
     def with_ndim(self, ndim: int) -> Picture:
         """The same axes, the last `ndim` of which count as space."""
         spacing = self.metadata.spacing and ((nan,) * ndim + self.metadata.spacing)[-ndim:]
         frame_axes = self.frame_axes + len(self.space) - ndim
-        return self._replace(ndim=ndim, frame_axes=frame_axes).described(spacing=spacing)
+        return self._replace(ndim=ndim, frame_axes=frame_axes).with_metadata(spacing=spacing)
 
     @property
-    def turn(self) -> int:
+    def orientation(self) -> int:
         """The orientation tag, if it is to be applied, or else 1.
 
         Map coordinates and the metadata of ImageJ and OME describe the pixels as they are stored.
@@ -133,55 +141,26 @@ class Picture(NamedTuple):
 
     def upright(self) -> Picture:
         """Turned as its orientation tag says."""
-        if (tag := self.turn) == 1:
+        if (tag := self.orientation) == 1:
             return self
         flips = [tag in (3, 4, 7, 8), tag in (2, 3, 6, 7)]
-        return self.turned([0, 1] if tag < 5 else [1, 0], flips).described(orientation=1)
+        return self.turned([0, 1] if tag < 5 else [1, 0], flips).with_metadata(orientation=1)
 
     def turned(self, order: Sequence[int], flips: Sequence[bool]) -> Picture:
         """With its spatial axes in this order, and then reversed where `flips` says."""
         axes, spacing = range(self.frame_axes, self.frame_axes + len(order)), self.metadata.spacing
 
-        def moved(array: NDArray[Any]) -> NDArray[Any]:
+        def moved(array: Array) -> Array:
             ordered = np.moveaxis(array, [axes[i] for i in order], axes)
             return np.flip(ordered, tuple(compress(axes, flips)))
 
         alpha = None if self.alpha is None else moved(self.alpha)
-        return self._replace(values=moved(self.values), alpha=alpha).described(
+        return self._replace(values=moved(self.values), alpha=alpha).with_metadata(
             spacing=spacing and tuple([spacing[i] for i in order]), is_moved=True
         )
 
 
-class Format(NamedTuple):
-    name: str
-    suffixes: tuple[str, ...]
-    signature: bytes  # a pattern that matches the start of such a file
-    read: Callable[[BinaryIO, int], Picture]  # of at most so many pixels
-    write: Callable[[BinaryIO, Picture], object] | None
-    objection: Callable[[Picture], str] = lambda picture: ""  # what it cannot hold of the values
-    keeps: Callable[[Picture], Collection[str]] = lambda picture: ()  # fields of the metadata
-
-
-def flat(
-    dtypes: Collection[str], channels: Collection[int], alpha: bool = False, longest_side: int = 0
-) -> Callable[[Picture], str]:
-    """The objection of a format for one two-dimensional picture."""
-
-    def objection(picture: Picture) -> str:
-        if picture.ndim != 2 or picture.frame_axes:
-            return "a series of frames" if picture.frame_axes else "a volume"
-        if picture.values.dtype.name not in dtypes:
-            return f"{picture.values.dtype.name} values"
-        if picture.channels not in channels:
-            return f"{picture.channels} channel{'s' * (picture.channels != 1)}"
-        if 0 < longest_side < max(picture.space):
-            return f"a side of more than {longest_side} pixels"
-        return "transparency" if not alpha and picture.is_transparent else ""
-
-    return objection
-
-
-def opaque(alpha: NDArray[Any]) -> int:
+def opaque(alpha: Array) -> int:
     return 1 if alpha.dtype.kind in "fb" else int(np.iinfo(alpha.dtype).max)
 
 
@@ -192,8 +171,6 @@ def orientation_of(tag: object) -> int:
 def check_size(space: Sequence[int], channels: int, max_pixels: int) -> None:
     """Refuses a header's claim before any memory is taken for it."""
     if prod(space) * max(channels / MOST_COLOUR_CHANNELS, 1) > max_pixels:
-        raise Refusal(
-            f"too large: {' x '.join(str(size) for size in reversed(space))} pixels"
-            f"{f' of {channels} channels' * (channels > 1)}, and the limit is {max_pixels} "
-            "(see --max-pixels)"
-        )
+        size = " x ".join(map(str, reversed(space))) + " pixels"
+        size += f" of {channels} channels" if channels > 1 else ""
+        raise Refusal(f"too large: {size}, and the limit is {max_pixels} (see --max-pixels)")

@@ -10,14 +10,16 @@ import numpy as np
 from pacx.cli.files.picture import (
     METRES_PER_INCH,
     ORIENTATION_TAG,
-    Format,
     Picture,
     Refusal,
     check_size,
-    flat,
     orientation_of,
 )
 
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "JPEG": {"quality": 95, "subsampling": 0},
+    "WebP": {"lossless": True, "exact": True},
+}
 _LONGEST_JPEG_EXIF = 65000
 _EXIF_DIRECTORY = 34665
 _WIDTH_TAGS, _HEIGHT_TAGS = (256, 40962), (257, 40963)
@@ -34,7 +36,7 @@ def decoded(image: Any, max_pixels: int) -> Picture:
         colours = np.array(image.getpalette("RGBA" if has_alpha else "RGB"), np.uint8)
         palette = colours.reshape(-1, 3 + has_alpha)
         palette = np.pad(palette, [(0, max(int(indices.max()) + 1 - len(palette), 0)), (0, 0)])
-        return described(Picture(indices), image).described(palette=palette)
+        return described(Picture(indices), image).with_metadata(palette=palette)
     mode = {"1": "L", "L": "L", "I;16": "I;16", "RGBA": "RGBA"}.get(image.mode, "RGB")
     samples = np.asarray(image if image.mode == mode else image.convert(mode))
     return described(Picture.from_samples(samples, has_alpha=mode == "RGBA"), image)
@@ -50,15 +52,15 @@ def described(picture: Picture, image: Any) -> Picture:
     """With the metadata that Pillow found."""
     across, down = (float(dots) for dots in image.info.get("dpi", (0, 0)))
     if 1 < across < inf and 1 < down < inf:
-        picture = picture.described(spacing=(METRES_PER_INCH / down, METRES_PER_INCH / across))
+        picture = picture.with_metadata(spacing=(METRES_PER_INCH / down, METRES_PER_INCH / across))
     if image.format != "PNG" or "exif" in image.info:  # for PNG it would decode the pixels to look
         exif = image.getexif()
-        picture = picture.described(orientation=orientation_of(exif.pop(ORIENTATION_TAG, None)))
+        picture = picture.with_metadata(orientation=orientation_of(exif.pop(ORIENTATION_TAG, None)))
         try:
-            picture = picture.described(exif=exif.tobytes() if len(exif) else None)
+            picture = picture.with_metadata(exif=exif.tobytes() if len(exif) else None)
         except Exception:  # cameras write tags of every wrong type, and the pixels are still good
-            picture = picture.without("its EXIF data")
-    return picture.described(profile=image.info.get("icc_profile") or None)
+            picture = picture.with_loss("its EXIF data")
+    return picture.with_metadata(profile=image.info.get("icc_profile") or None)
 
 
 def image_of(picture: Picture, with_alpha: bool) -> Any:
@@ -94,76 +96,54 @@ def options(picture: Picture) -> dict[str, Any]:
 
 
 def spacing_in(picture: Picture, unit: float = 1, most: int = 2**31 - 1) -> list[str]:
-    """The field, if a whole number of pixels per `unit` metres, up to `most`, is within 1%."""
-    return ["spacing"] * all(50 <= unit / step <= most for step in picture.metadata.spacing or ())
+    """As a field to keep, if a whole number of pixels per `unit` metres is within 1% of it."""
+    fits = all(50 <= unit / step <= most for step in picture.metadata.spacing or ())
+    return ["spacing"] if fits else []
 
 
-def _read_jpeg(file: BinaryIO, max_pixels: int) -> Picture:
+def read_jpeg(file: BinaryIO, max_pixels: int) -> Picture:
     from PIL.JpegImagePlugin import JpegImageFile
 
-    return decoded(JpegImageFile(file), max_pixels).described(is_lossy=True)
+    return decoded(JpegImageFile(file), max_pixels).with_metadata(is_lossy=True)
 
 
-def _read_bmp(file: BinaryIO, max_pixels: int) -> Picture:
+def read_bmp(file: BinaryIO, max_pixels: int) -> Picture:
     from PIL.BmpImagePlugin import BmpImageFile
 
     return decoded(BmpImageFile(file), max_pixels)
 
 
-def _read_webp(file: BinaryIO, max_pixels: int) -> Picture:
+def read_webp(file: BinaryIO, max_pixels: int) -> Picture:
     from PIL.WebPImagePlugin import WebPImageFile
 
     is_lossy = b"VP8L" not in file.read()
     file.seek(0)
-    return decoded(WebPImageFile(file), max_pixels).described(is_lossy=is_lossy)
+    return decoded(WebPImageFile(file), max_pixels).with_metadata(is_lossy=is_lossy)
 
 
-def _read_heic(file: BinaryIO, max_pixels: int) -> Picture:
+def read_heic(file: BinaryIO, max_pixels: int) -> Picture:
     """libheif turns it upright. It is turned back, to be paired like any picture with a tag."""
     from pi_heif import HeifImageFile
 
     image = HeifImageFile(file)
     tag = orientation_of(image.info["original_orientation"])
-    picture = decoded(image, max_pixels).described(orientation={6: 8, 8: 6}.get(tag, tag))
-    return picture.upright().described(orientation=tag, is_lossy=True)
+    picture = decoded(image, max_pixels).with_metadata(orientation={6: 8, 8: 6}.get(tag, tag))
+    return picture.upright().with_metadata(orientation=tag, is_lossy=True)
 
 
-def _writer(name: str, with_alpha: bool = False, **settings: Any) -> Any:
-    return lambda file, picture: image_of(picture, with_alpha).save(
-        file, name, **settings, **options(picture)
-    )
+def write(name: str, file: BinaryIO, picture: Picture) -> None:
+    image = image_of(picture, with_alpha=name == "WebP")
+    image.save(file, name, **_SETTINGS.get(name, {}), **options(picture))
 
 
-def _kept_by_jpeg(picture: Picture) -> list[str]:
-    exif = ["exif"] * (len(picture.metadata.exif or b"") <= _LONGEST_JPEG_EXIF)
+def kept_by_jpeg(picture: Picture) -> list[str]:
+    exif = ["exif"] if len(picture.metadata.exif or b"") <= _LONGEST_JPEG_EXIF else []
     return ["profile", "orientation", *exif, *spacing_in(picture, METRES_PER_INCH, 2**16 - 1)]
 
 
-JPEG = Format(
-    "JPEG",
-    (".jpg", ".jpeg"),
-    rb"\xff\xd8\xff",
-    _read_jpeg,
-    _writer("JPEG", quality=95, subsampling=0),
-    flat(["uint8"], [1, 3], longest_side=65500),
-    _kept_by_jpeg,
-)
-BMP = Format(
-    "BMP",
-    (".bmp",),
-    rb"BM.{13}\0\0\0",
-    _read_bmp,
-    _writer("BMP"),
-    flat(["uint8"], [1, 3]),
-    lambda picture: ["palette", *spacing_in(picture)],
-)
-WEBP = Format(
-    "WebP",
-    (".webp",),
-    rb"RIFF.{4}WEBP",
-    _read_webp,
-    _writer("WebP", with_alpha=True, lossless=True, exact=True),
-    flat(["uint8"], [1, 3], alpha=True, longest_side=16383),
-    lambda picture: ["orientation", "exif"] + ["profile"] * (picture.channels == 3),
-)
-HEIC = Format("HEIC", (".heic", ".heif"), rb".{4}ftyp(he[iv][cxms]|mif1)", _read_heic, None)
+def kept_by_bmp(picture: Picture) -> list[str]:
+    return ["palette", *spacing_in(picture)]
+
+
+def kept_by_webp(picture: Picture) -> list[str]:
+    return ["orientation", "exif", *(["profile"] if picture.channels == 3 else [])]

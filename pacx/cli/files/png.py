@@ -1,4 +1,7 @@
-"""PNG. Pillow reads the header, but libpng the pixels: Pillow cuts 16-bit colour to 8 bits."""
+"""PNG, which needs two libraries.
+
+Pillow cuts 16-bit colour to 8 bits, and imagecodecs' libpng gives no metadata or palette indices.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +14,13 @@ from typing import BinaryIO
 import numpy as np
 
 from pacx.cli.files import pillow
-from pacx.cli.files.picture import Format, Picture, flat
+from pacx.cli.files.picture import Picture
 
 _HEADER_END = 33  # the signature and the IHDR chunk
 _COLOUR_CHUNKS = (b"gAMA", b"cHRM", b"sRGB", b"cICP")
 
 
-def _read(file: BinaryIO, max_pixels: int) -> Picture:
+def read(file: BinaryIO, max_pixels: int) -> Picture:
     import imagecodecs
     from PIL.PngImagePlugin import PngImageFile
 
@@ -31,7 +34,7 @@ def _read(file: BinaryIO, max_pixels: int) -> Picture:
         samples = np.atleast_3d(imagecodecs.png_decode(content))
         picture = pillow.described(Picture.from_samples(samples, samples.shape[2] % 2 == 0), header)
     gamma = tuple([chunk for chunk in _leading_chunks(content) if chunk[0] in _COLOUR_CHUNKS])
-    return picture.described(gamma=gamma)
+    return picture.with_metadata(gamma=gamma)
 
 
 def _leading_chunks(content: bytes) -> Iterator[tuple[bytes, bytes]]:
@@ -41,7 +44,7 @@ def _leading_chunks(content: bytes) -> Iterator[tuple[bytes, bytes]]:
         at += chunk[0] + 12
 
 
-def _write(file: BinaryIO, picture: Picture) -> None:
+def write(file: BinaryIO, picture: Picture) -> None:
     from PIL.PngImagePlugin import putchunk
 
     content = _encoded(picture)
@@ -72,11 +75,6 @@ def _metadata_chunks(picture: Picture) -> Iterator[tuple[bytes, bytes]]:
         yield b"eXIf", exif.removeprefix(b"Exif\0\0")
 
 
-def _keeps(picture: Picture) -> list[str]:
-    palette = ["palette"] * (picture.values.dtype == np.uint8 and picture.alpha is None)
+def keeps(picture: Picture) -> list[str]:
+    palette = ["palette"] if picture.values.dtype == np.uint8 and picture.alpha is None else []
     return ["profile", "gamma", "orientation", "exif", *palette, *pillow.spacing_in(picture)]
-
-
-PNG = Format(
-    "PNG", (".png",), rb"\x89PNG", _read, _write, flat(["uint8", "uint16"], [1, 3], True), _keeps
-)

@@ -7,10 +7,9 @@ from math import nan, prod
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pacx.cli.files import ome
-from pacx.cli.files.picture import METRES_PER_INCH, Picture
+from pacx.cli.files.picture import METRES_PER_INCH, Array, Picture
 
 _UNNAMED = "QI"  # tifffile's letters for pages in a row
 _METRES = {"m": 1.0, "cm": 1e-2, "mm": 1e-3, "um": 1e-6, "nm": 1e-9, "Å": 1e-10, "pm": 1e-12}
@@ -47,16 +46,16 @@ class Stack(NamedTuple):
         space += [self.axes.index(axis) for axis in "YX" if axis in self.axes]
         return frames, space, [i for i in range(len(self.axes)) if i not in frames + space]
 
-    def to_samples(self, stored: NDArray[Any]) -> NDArray[Any]:
+    def to_samples(self, stored: Array) -> Array:
         """`(*frames, *space, samples)`."""
         frames, space, others = self.roles()
         ordered = stored.reshape(self.shape).transpose(frames + space + others)
         return ordered.reshape(*ordered.shape[: len(frames + space)], -1)
 
-    def holds(self, samples: NDArray[Any]) -> bool:
+    def holds(self, samples: Array) -> bool:
         return bool(prod(self.shape[i] for i in self.roles()[2]) == samples.shape[-1])
 
-    def to_stored(self, samples: NDArray[Any]) -> NDArray[Any]:
+    def to_stored(self, samples: Array) -> Array:
         """The inverse of `to_samples`, at any size."""
         frames, space, others = self.roles()
         split = samples.reshape(*samples.shape[:-1], *[self.shape[i] for i in others])

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pacx.cli.files import geotiff, ome
 from pacx.cli.files.colours import PHOTOMETRICS, unmultiplied
 from pacx.cli.files.picture import (
     METRES_PER_INCH,
     ORIENTATION_TAG,
-    Format,
+    Array,
     Picture,
     Refusal,
     check_size,
@@ -33,7 +32,7 @@ _JPEG_COMPRESSIONS = (6, 7)
 _LARGEST_PLAIN_FILE = 2**32 - 2**25
 
 
-def _read(file: BinaryIO, max_pixels: int) -> Picture:
+def read(file: BinaryIO, max_pixels: int) -> Picture:
     import imagecodecs  # noqa: F401 - without it, tifffile takes a compressed file for damaged
     import tifffile
 
@@ -52,12 +51,12 @@ def _read(file: BinaryIO, max_pixels: int) -> Picture:
         _check_complete([page for i in alike for page in tiff.series[i].pages])
         samples = stack.to_samples(np.stack([tiff.series[i].asarray() for i in alike]))
         picture = _described(_interpreted(samples, page, stack), page, stack)
-        picture = picture.described(siblings=siblings)
+        picture = picture.with_metadata(siblings=siblings)
         if len(alike) < len(tiff.series) or len(first.levels) > 1:
-            picture = picture.without("its reduced copies or masks")
+            picture = picture.with_loss("its reduced copies or masks")
         if tiff.is_ome and stack.ome is None:
-            picture = picture.without("its OME metadata, which is in another file")
-        return picture.without("its EXIF data") if _EXIF_TAG in page.tags else picture
+            picture = picture.with_loss("its OME metadata, which is in another file")
+        return picture.with_loss("its EXIF data") if _EXIF_TAG in page.tags else picture
 
 
 def _stack(tiff: Any, alike: list[int]) -> Stack:
@@ -81,11 +80,13 @@ def _check_complete(pages: list[Any]) -> None:
             raise ValueError(f"{page.parent.filename} ends before its pixels do")
 
 
-def _interpreted(samples: NDArray[Any], page: Any, stack: Stack) -> Picture:
+def _interpreted(samples: Array, page: Any, stack: Stack) -> Picture:
+    """As its tags on colour, bit depth and alpha say."""
     from tifffile import EXTRASAMPLE
 
     (frames, space, _), metadata = stack.roles(), dict[str, Any]()
     photometric, bits = getattr(page.photometric, "name", "").lower(), page.bitspersample
+    is_jpeg = page.compression in _JPEG_COMPRESSIONS  # whose decoder gives RGB
     if photometric == "palette" and samples.shape[-1] == 1 and stack.colormap is None:
         colours = page.colormap.T
         metadata["palette"] = (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
@@ -100,11 +101,7 @@ def _interpreted(samples: NDArray[Any], page: Any, stack: Stack) -> Picture:
         if photometric in PHOTOMETRICS:
             metadata["photometric"] = photometric
             samples = _with_signs_flipped(samples) if photometric == "cielab" else samples
-        elif (
-            photometric == "ycbcr"
-            and not page.jpegtables
-            and page.compression not in _JPEG_COMPRESSIONS
-        ):
+        elif photometric == "ycbcr" and not (page.jpegtables or is_jpeg):
             samples = _from_ycbcr(samples)
     if photometric in ("rgb", "minisblack") and page.samplesperpixel > 1:
         metadata["is_rgb"] = photometric == "rgb"
@@ -113,20 +110,18 @@ def _interpreted(samples: NDArray[Any], page: Any, stack: Stack) -> Picture:
     has_alpha &= samples.shape[-1] == page.samplesperpixel
     if has_alpha and last == EXTRASAMPLE.ASSOCALPHA:
         samples = unmultiplied(samples)
-    return Picture.from_samples(samples, has_alpha, len(space), len(frames)).described(**metadata)
+    picture = Picture.from_samples(samples, has_alpha, len(space), len(frames))
+    return picture.with_metadata(**metadata)
 
 
 def _described(picture: Picture, page: Any, stack: Stack) -> Picture:
     spacing = stack.spacing()
     metres = _METRES_PER_UNIT.get(page.resolutionunit)
-    if (
-        metres
-        and not isfinite(spacing[-1])
-        and all(0 < r < inf and r != 1 for r in page.resolution)
-    ):
+    has_resolution = all(0 < dots < inf and dots != 1 for dots in page.resolution)
+    if metres and has_resolution and not isfinite(spacing[-1]):
         spacing = (*spacing[:-2], *[metres / dots for dots in page.resolution[::-1]])
     geo = geotiff.Tags.of(page)
-    return picture.described(
+    return picture.with_metadata(
         profile=page.tags.valueof(_PROFILE_TAG),
         nodata=geotiff.nodata_of(page),
         spacing=spacing if any(map(isfinite, spacing)) else None,
@@ -140,7 +135,7 @@ def _described(picture: Picture, page: Any, stack: Stack) -> Picture:
     )
 
 
-def _with_signs_flipped(samples: NDArray[Any]) -> NDArray[Any]:
+def _with_signs_flipped(samples: Array) -> Array:
     """CIELAB stores a and b as signed numbers in unsigned samples. This toggles an offset."""
     flipped = samples.copy()
     if samples.dtype.kind == "u":
@@ -148,7 +143,7 @@ def _with_signs_flipped(samples: NDArray[Any]) -> NDArray[Any]:
     return flipped
 
 
-def _from_ycbcr(samples: NDArray[Any]) -> NDArray[Any]:
+def _from_ycbcr(samples: Array) -> Array:
     from PIL import Image
 
     if samples.dtype != np.uint8 or samples.shape[-1] != 3:
@@ -157,7 +152,7 @@ def _from_ycbcr(samples: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(image.convert("RGB")).reshape(samples.shape)
 
 
-def _write(file: BinaryIO, picture: Picture, as_ome: bool = False) -> None:
+def write(file: BinaryIO, picture: Picture, as_ome: bool = False) -> None:
     import tifffile
 
     samples, stack = picture.samples(), picture.metadata.stack
@@ -214,7 +209,7 @@ def _colour_options(picture: Picture, axes: str, shape: tuple[int, ...]) -> dict
 
 def _tag_options(picture: Picture) -> dict[str, Any]:
     metadata = picture.metadata
-    tags = [] if metadata.geo is None else metadata.geo.for_tifffile()
+    tags = [] if metadata.geo is None else list(metadata.geo.for_tifffile())
     if metadata.profile:
         tags.append((_PROFILE_TAG, 7, len(metadata.profile), metadata.profile, True))
     if metadata.nodata is not None:
@@ -233,14 +228,9 @@ def _tag_options(picture: Picture) -> dict[str, Any]:
 
 def _ascii(fields: dict[str, Any]) -> dict[str, Any]:
     """ImageJ's description spells other letters as Java does. Capitalised fields are not in it."""
-
-    def escaped(text: str) -> str:
-        return re.sub(r"[^\0-\x7f]", lambda letter: f"\\u{ord(letter[0]):04X}", text)
-
-    return {
-        name: escaped(value) if isinstance(value, str) and name.islower() else value
-        for name, value in fields.items()
-    }
+    escaped = partial(re.sub, r"[^\0-\x7f]", lambda letter: f"\\u{ord(letter[0]):04X}")
+    texts = [name for name, value in fields.items() if isinstance(value, str) and name.islower()]
+    return fields | {name: escaped(fields[name]) for name in texts}
 
 
 def _has_depth(picture: Picture) -> bool:
@@ -267,27 +257,15 @@ def _packs(picture: Picture) -> bool:
     return bool(values.max() <= maximum)
 
 
-def _keeps(picture: Picture, as_ome: bool = False) -> list[str]:
+def keeps(picture: Picture, as_ome: bool = False) -> list[str]:
     stack, geo = picture.metadata.stack, picture.metadata.geo
     has_stack = stack is not None and stack.holds(picture.samples())
     has_scaling = (geo and geo.scaling()) or (has_stack and not as_ome and stack.scaling())
-    kept = ["palette", "photometric", "profile", "nodata", "orientation", "geo"]
-    kept += ["spacing"] * (has_stack or not _has_depth(picture) or _fits_ome(picture))
-    kept += ["scaling"] * bool(has_scaling) + ["maximum"] * _packs(picture)
-    return kept + ["stack"] * has_stack
+    has_spacing = has_stack or not _has_depth(picture) or _fits_ome(picture)
+    maybe = dict(spacing=has_spacing, scaling=has_scaling, maximum=_packs(picture), stack=has_stack)
+    always = ["palette", "photometric", "profile", "nodata", "orientation", "geo"]
+    return always + [field for field, is_kept in maybe.items() if is_kept]
 
 
-TIFF = Format(
-    "TIFF",
-    (".tif", ".tiff"),
-    rb"II[*+]\0|MM\0[*+]",
-    _read,
-    _write,
-    lambda picture: "bool values" * (picture.values.dtype == bool),
-    _keeps,
-)
-OME_TIFF = TIFF._replace(
-    suffixes=(".ome.tif", ".ome.tiff"),
-    write=partial(_write, as_ome=True),
-    keeps=partial(_keeps, as_ome=True),
-)
+def cannot_hold(picture: Picture) -> str:
+    return "bool values" if picture.values.dtype == bool else ""

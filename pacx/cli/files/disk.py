@@ -52,6 +52,7 @@ def store(contents: Mapping[Path, memoryview]) -> None:
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
+    """Starts any error's message with the file's name."""
     try:
         yield
     except OSError as error:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Collection
 from math import isclose
-from typing import Any
 
-from numpy.typing import NDArray
-
-from pacx.cli.files import colours, png
-from pacx.cli.files.picture import METRES_PER_INCH, Format, Metadata, Picture
+from pacx.cli.files import colours
+from pacx.cli.files.picture import METRES_PER_INCH, Array, Metadata, Picture
 
 _IN_WORDS = {
     "palette": "its palette",
@@ -41,7 +39,7 @@ def enlarged(picture: Picture, space: tuple[int, ...]) -> Picture:
     spacing = old.spacing
     if spacing and not _has_default_dpi(old):
         spacing = tuple([step / ratio for step, ratio in zip(spacing, ratios, strict=True)])
-    return picture.described(
+    return picture.with_metadata(
         is_moved=True,
         spacing=spacing,
         geo=old.geo and old.geo.enlarged(ratios),
@@ -51,21 +49,17 @@ def enlarged(picture: Picture, space: tuple[int, ...]) -> Picture:
     )
 
 
-def placed_like(picture: Picture, guide: Picture, format: Format) -> Picture:
+def placed_like(picture: Picture, guide: Picture, kept: Collection[str]) -> Picture:
     """A result lies on its guide's grid, and says so if it has no place of its own."""
-    own, known = picture.metadata, guide.metadata
-    if own.geo or own.nifti or own.stack or picture.frames != guide.frames:
-        return picture
-    if known.nifti and "nifti" in format.keeps(picture):
-        return picture.described(nifti=known.nifti.place())
-    return (
-        picture.described(geo=known.geo.place())
-        if known.geo and "geo" in format.keeps(picture)
-        else picture
-    )
+    own = picture.metadata
+    if not (own.geo or own.nifti or own.stack) and picture.frames == guide.frames:
+        for field in ("nifti", "geo"):
+            if field in kept and (header := getattr(guide.metadata, field)):
+                return picture.with_metadata(**{field: header.place()})
+    return picture
 
 
-def at_place_of(picture: Picture, values: NDArray[Any]) -> Picture:
+def at_place_of(picture: Picture, values: Array) -> Picture:
     """Values of another meaning, with what the picture says about where its pixels are."""
     old = picture.metadata
     metadata = Metadata(
@@ -73,34 +67,19 @@ def at_place_of(picture: Picture, values: NDArray[Any]) -> Picture:
         orientation=old.orientation,
         geo=old.geo and old.geo.place(),
         nifti=old.nifti and old.nifti.place(),
-        unread=(*old.unread, *[_IN_WORDS["stack"]] * bool(old.stack)),
+        unread=(*old.unread, _IN_WORDS["stack"]) if old.stack else old.unread,
     )
     return picture._replace(values=values, alpha=None, metadata=metadata)
 
 
-def for_viewers(picture: Picture, format: Format) -> Picture:
-    """With values that look in this format as they did in the picture's own."""
-    return picture if "photometric" in format.keeps(picture) else colours.as_shown(picture)
-
-
-def unshown_colours(picture: Picture, format: Format) -> str:
-    """The objection to colours that `for_viewers` could not convert, or ""."""
-    photometric, palette = picture.metadata.photometric, picture.metadata.palette
-    if palette is not None and format is not png.PNG and (palette[:, 3:] != 255).any():
-        return "a palette with transparency"
-    if photometric is None or "photometric" in format.keeps(picture):
-        return ""
-    return f"{colours.PHOTOMETRICS[photometric]} in {picture.values.dtype.name}"
-
-
-def into(picture: Picture, format: Format) -> tuple[Picture, list[str]]:
-    """The picture with only the metadata that the format stores, and the rest in words."""
-    metadata, kept, blank = picture.metadata, {*format.keeps(picture)}, Metadata()
+def only(picture: Picture, fields: Collection[str]) -> tuple[Picture, list[str]]:
+    """The picture with only these fields of its metadata, and the rest in words."""
+    metadata, kept, blank = picture.metadata, {*fields}, Metadata()
     if metadata.profile and not colours.fits_profile(picture, metadata.profile):
         kept.discard("profile")
     dropped = {name: getattr(blank, name) for name in _IN_WORDS if name not in kept}
     lost = [_IN_WORDS[name] for name in dropped if _matters(name, metadata)]
-    return picture.described(**dropped), [*lost, *metadata.unread]
+    return picture.with_metadata(**dropped), [*lost, *metadata.unread]
 
 
 def _matters(name: str, metadata: Metadata) -> bool:

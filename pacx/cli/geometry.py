@@ -17,12 +17,6 @@ _THICK_SLICE = 2  # in pixels: from here on, the next slice holds no likeness of
 _WAY_OUT = "resample one onto the other, or pass --ignore-position to pair them as they are stored"
 
 
-def size(picture: Picture) -> str:
-    """Width first, as picture viewers say it."""
-    frames = f" in {' x '.join(map(str, picture.frames))} frames" * bool(picture.frames)
-    return " x ".join(map(str, picture.space[::-1])) + frames
-
-
 def check_proportions(sizes: str, low: Sequence[int], guide: Sequence[int], stretch: bool) -> None:
     pairs = list(zip(low, guide, strict=True))
     if any(small > large for small, large in pairs):
@@ -38,7 +32,7 @@ def check_proportions(sizes: str, low: Sequence[int], guide: Sequence[int], stre
 
 
 def aligned(pictures: dict[Path, Picture]) -> dict[Path, Picture]:
-    """Those that say where they lie, flipped and transposed to match the first that does."""
+    """The pictures, with those that say where they lie flipped and transposed to agree."""
     placed = [path for path, p in pictures.items() if _grid(p) or p.metadata.stack]
     result = dict(pictures)
     for path in placed[1:]:
@@ -58,6 +52,7 @@ def _grid(picture: Picture) -> tuple[str, Any] | None:
 
 
 def _on_grid(other: Picture, like: Picture) -> Picture:
+    """`other` with the axes of `like`, if its corners then fall on those of `like`."""
     (world, affine), (other_world, other_affine) = (_grid(p) or ("", 0) for p in (like, other))
     if not (world.startswith(other_world) or other_world.startswith(world)):
         raise ValueError(f"have different coordinates, {world} and {other_world}")
@@ -71,15 +66,12 @@ def _on_grid(other: Picture, like: Picture) -> Picture:
     found = (corners * other_lengths) @ to_like[:, :3].T + to_like[:, 3]
     off = np.abs(found - (corners[:, order] ^ flips) * lengths)
     rank = min(len(like.space), len(other.space))
-    if (
-        sorted(order[:rank]) != [*range(rank)]
-        or (off > _slack(lengths, other_lengths[order])).any()
-    ):
+    is_off = (off > _slack(lengths, other_lengths[order])).any()
+    if is_off or sorted(order[:rank]) != [*range(rank)]:
         raise ValueError(f"lie on different grids, up to {off.max():.3g} pixels apart")
-    deep, last = len(other.space) - rank, len(other.space) - 1  # a picture has x last
-    return other.turned(
-        [*range(deep), *last - order[:rank][::-1]], [*[False] * deep, *flips[:rank][::-1]]
-    )
+    pages, last = len(other.space) - rank, len(other.space) - 1  # a picture has x last
+    axes = [*range(pages), *last - order[:rank][::-1]]
+    return other.turned(axes, [*[False] * pages, *flips[:rank][::-1]])
 
 
 def _check_field(other: Picture, like: Picture) -> None:
@@ -107,23 +99,24 @@ def _slack(lengths: Any, other_lengths: Any) -> Any:
     return np.abs(1 - lengths / other_lengths) / 2 + _TOLERANCE_IN_PIXELS
 
 
-def by_spacing(sigmas: Sequence[float], steps: Any, is_enlarged: Any) -> list[float] | None:
+def even_reach(sigmas: Sequence[float], spacing: Any, is_enlarged: Any) -> list[float] | None:
     """Default sigmas, cut to reach equally far on each axis; None if they do.
 
     An axis that is enlarged keeps its sigma, which bridges its samples.
     """
-    limits = np.fmin.reduce((sigmas * steps)[is_enlarged if is_enlarged.any() else ...]) / steps
+    reach = np.fmin.reduce((sigmas * spacing)[is_enlarged if is_enlarged.any() else ...])
+    limits = reach / spacing
     is_cut = ~is_enlarged & (limits < np.multiply(sigmas, 0.99))
     return list(np.where(is_cut, limits.round(3), sigmas).tolist()) if is_cut.any() else None
 
 
-def thick_axis(steps: Any) -> int | None:
+def thick_axis(spacing: Any) -> int | None:
     """Of a volume: the axis along which its slices are thick, if they are."""
-    axis = int(np.nan_to_num(steps).argmax())
-    return axis if len(steps) == 3 and steps[axis] >= _THICK_SLICE else None
+    axis = int(np.nan_to_num(spacing).argmax())
+    return axis if len(spacing) == 3 and spacing[axis] >= _THICK_SLICE else None
 
 
-def steps(image: Picture, guide: Picture) -> Any:
+def relative_spacing(image: Picture, guide: Picture) -> Any:
     """The relative size of the guide's pixels on each axis, by either file; NaN where unknown."""
     for picture in (guide, image):
         known = np.array(picture.metadata.spacing or np.nan) * picture.space / guide.space

@@ -1,5 +1,0 @@
-"""The commands are imported by name."""
-
-from PyInstaller.utils.hooks import collect_submodules
-
-hiddenimports = collect_submodules("pacx.cli")

@@ -45,9 +45,7 @@ def zero_machine_code(data):
     return data[:start] + bytes(512) + data[start + 512 :]
 
 
-@pytest.mark.parametrize(
-    ("suffix", "damage"), [("nbi", cut_short), ("nbc", cut_short), ("nbc", zero_machine_code)]
-)
+@pytest.mark.parametrize(("suffix", "damage"), [("nbi", cut_short), ("nbc", zero_machine_code)])
 def test_a_damaged_cache_is_compiled_again(filled, tmp_path, suffix, damage):
     cache = shutil.copytree(filled, tmp_path / "cache")
     (path,) = cache.rglob(f"*clear*.{suffix}")

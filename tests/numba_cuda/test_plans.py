@@ -9,9 +9,11 @@ from hypothesis import given, settings
 import pacx
 from benchmarks.cuda_workloads import as_call
 from pacx.bench.workloads import WORKLOADS
-from pacx.kernels import lowering, numba_cuda
+from pacx.kernels import disk_cache, lowering, numba_cuda
 from pacx.kernels.contract import span
-from pacx.kernels.numba_cuda import launch
+from pacx.kernels.numba_cuda import launch, pairs
+from pacx.kernels.numba_cuda.affinities import dot_product, gaussian
+from pacx.kernels.numba_cuda.compiler import unique_name
 from pacx.kernels.numba_cuda.views import Memory
 from tests.numba_cuda import plans
 from tests.numba_cuda.plans import Shaped
@@ -112,6 +114,21 @@ def test_plain_numbers_travel_in_the_launches_own_arguments():
         table |= {memory.first + j: numbers[j] for j in range(memory.size)}
     weight = next(step for step in steps if step.kernel.__name__ == "gather").arguments[1].weight
     assert [table[weight.data.first + j] for j in range(49)] == smoothing.ravel().tolist()
+
+
+def test_a_kernels_name_on_disk_changes_with_its_constants_and_the_code_that_it_uses(monkeypatch):
+    def name(affinity=gaussian, width=16, edited="nothing"):
+        def code(module, real=disk_cache._code):
+            return real(module).replace(co_name="edited" * module.endswith(edited))
+
+        with monkeypatch.context() as patch:
+            patch.setattr(disk_cache, "_code", code)
+            patch.setattr(disk_cache, "digest", disk_cache.digest.__wrapped__)
+            return unique_name(pairs.scores_kernel(affinity, np.float32, width, False))
+
+    assert name() == name(edited="conv")
+    others = [name(dot_product), name(width=32), name(edited="indices"), name(edited="gaussian")]
+    assert name() not in others
 
 
 def test_it_knows_every_affinity_that_pacx_has():

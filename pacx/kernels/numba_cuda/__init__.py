@@ -4,6 +4,7 @@ Each kernel stands under its formula. Each output has one writer, so there are n
 results repeat bit for bit. A kernel that a function returns is compiled for that function's
 arguments. No size of a picture is among them.
 
+    indices, reals   arithmetic on integers, and on numbers of the working dtype
     arrays, windows  how a kernel addresses an array, and which input each tap reads
     affinities       each affinity's formula and its derivatives
     pairs            sums over the pairs of an output and a tap, for any window

@@ -65,11 +65,8 @@ class Adapting:
         parameters = views.taps(terms, self.corner)
         grads = weigh.Gradients(totals, written, parameters, b.wants("logits"), b.wants(*names))
         arguments = (w, self._weighting(totals), views.taps(grad_kernel, self.corner), grads)
-        b.add(
-            weigh.weigh_gradient_kernel(self.affinity, any(self.extras)),
-            positions(w) * shape[1],
-            *arguments,
-        )
+        kernel = weigh.weigh_gradient_kernel(self.affinity, any(self.extras))
+        b.add(kernel, positions(w) * shape[1], *arguments)
 
         if grad_logits and is_summed:
             adds = "grad_logits" in b.stage.adds
@@ -115,9 +112,8 @@ class _Guide:
         middles = b.geometry.centers((1, 1, 1))
         self.middles = views.windows(middles, w.batch, b.outputs)
         self.is_view = not middles.cells and all(axis.pad <= 0 for axis in middles.axes)
-        self.pooling = PairSums(
-            b, dot_product, self.middles, pairs._replace(per_head=self.shape[1])
-        )
+        one_head = pairs._replace(per_head=self.shape[1])
+        self.pooling = PairSums(b, dot_product, self.middles, one_head)
         self.ones, self.zeros = views.taps(b.constant(1, 8)), views.image(b.constant(0))
         if problem.has_center or self.is_view:
             centers = b.image("center") if problem.has_center else self._at_middles(guide)

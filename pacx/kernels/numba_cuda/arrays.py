@@ -1,9 +1,5 @@
 # mypy: allow-untyped-decorators, no-warn-return-any
-"""How a kernel addresses an array. Every picture has three spatial axes here.
-
-A launch's integers are all int32 if its arrays allow that, and else all int64. Numba widens the
-result of any arithmetic to 64 bits. Where `narrow` takes it back, the machine code needs only 32.
-"""
+"""How a kernel addresses an array: an element, or a tile of one pixel's channels."""
 
 from __future__ import annotations
 
@@ -12,17 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pacx.kernels.numba_cuda.compiler import device
-
-Flat = Any  # a device array of one axis in a kernel, and a `Memory` in a schedule
-Block = Any  # an array in shared memory or in registers
-Real = Any  # float32 or float64, like the arrays
-Point = tuple[int, ...]  # layer, row and column
-
-# A float32 times a Python float is a float64 in Numba. These take the other operand's type.
-ZERO, HALF, ONE, INFINITY = np.float32(0), np.float32(0.5), np.float32(1), np.float32(np.inf)
-# The index of an axis that has one entry. Numba would compile a function again for a literal 0.
-ONLY: Any = np.int64(0)
-WARP, ALL_LANES = 32, 0xFFFFFFFF
+from pacx.kernels.numba_cuda.indices import Point, narrow, split, times, unsigned
+from pacx.kernels.numba_cuda.reals import ZERO, Block, Flat, Real
 
 
 class Image(NamedTuple):
@@ -49,46 +36,6 @@ class Channels(NamedTuple):
     data: Flat
     start: int
     stride: int
-
-
-@device
-def narrow(value: int, like: int) -> Any:
-    return type(like)(value)
-
-
-@device
-def unsigned(value: Any) -> Any:
-    """Numba then neither tests an index for counting from the end, nor corrects a quotient."""
-    return np.uint32(value) if isinstance(value, np.int32) else np.uint64(value)
-
-
-@device
-def split(index: int, size: int) -> tuple[Any, Any]:
-    """`divmod` of numbers that are not negative, in the width of `size`."""
-    quotient = index = narrow(index, size)
-    if size != 1:
-        quotient = narrow(unsigned(index) // unsigned(size), size)
-    return quotient, narrow(index - quotient * size, size)
-
-
-@device
-def split_point(index: int, space: Point) -> tuple[int, Point]:
-    """Takes the last three axes, of sizes `space`, off an index in C order."""
-    rest, column = split(index, space[2])
-    planes, row = split(rest, space[1])
-    items, layer = split(planes, space[0])
-    return items, (layer, row, column)
-
-
-@device
-def plus(a: Point, b: Point) -> Point:
-    """In the width of `a`, as is `times`."""
-    return narrow(a[0] + b[0], a[0]), narrow(a[1] + b[1], a[0]), narrow(a[2] + b[2], a[0])
-
-
-@device
-def times(a: Point, b: Point) -> Point:
-    return narrow(a[0] * b[0], a[0]), narrow(a[1] * b[1], a[0]), narrow(a[2] * b[2], a[0])
 
 
 @device
@@ -182,19 +129,6 @@ def tap_or_zero(taps: Taps, n: int, h: int, t: Point, q: Point, exists: bool) ->
 
 
 @device
-def entry(parameter: Flat, c: int) -> Real:
-    """Of a parameter that has one value for each channel, or one for all."""
-    return parameter[np.uint64(min(c, parameter.size - 1))]
-
-
-@device
-def on_axes(parameter: Flat) -> tuple[Real, Real, Real]:
-    """Of a parameter that has one value for each of the caller's axes, or one for all."""
-    last = parameter.size - 1
-    return parameter[max(last - 2, 0)], parameter[max(last - 1, 0)], parameter[last]
-
-
-@device
 def channel_tile(number: int, run: int, width: int) -> tuple[int, int]:
     """The first channel of a tile, and how many it has. No tile crosses a multiple of `run`."""
     runs, tile = split(number, narrow(split(run + width - 1, width)[0], run))
@@ -204,18 +138,3 @@ def channel_tile(number: int, run: int, width: int) -> tuple[int, int]:
 def channel_tiles(channels: int, run: int, width: int) -> int:
     """How many such tiles there are."""
     return channels // run * -(-run // width)
-
-
-@device
-def clear(registers: Block) -> None:
-    for row in range(registers.shape[0]):
-        for column in range(registers.shape[1]):
-            registers[row, column] = ZERO
-
-
-@device
-def add_exactly(total: Real, lost: Real, term: Real) -> tuple[Real, Real]:
-    """One step of Kahan's sum, whose error does not grow with the number of terms."""
-    term += lost
-    rounded = total + term
-    return rounded, term - (rounded - total) if abs(rounded) < INFINITY else ZERO

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pacx.kernels.numba_cuda import views
-from pacx.kernels.numba_cuda.arrays import ZERO, Flat, Real, add_exactly, split
 from pacx.kernels.numba_cuda.builder import NUMBERS, Builder, Launch
 from pacx.kernels.numba_cuda.compiler import cuda, device
+from pacx.kernels.numba_cuda.indices import split
+from pacx.kernels.numba_cuda.reals import ZERO, Flat, Real, add_exactly
 from pacx.kernels.stages import Array
 
 MAX_AXES = 8
@@ -51,9 +52,8 @@ def _place(nest: Nest, index: int) -> tuple[int, int, int]:
 def _nest(loops: list[Loop]) -> Nest:
     """In the order of the source's memory, with loops joined where one continues another."""
     joined: list[Loop] = []
-    for loop in sorted(
-        [each for each in loops if each.size > 1], key=lambda each: abs(each.source)
-    ):
+    moving = [loop for loop in loops if loop.size > 1]
+    for loop in sorted(moving, key=lambda each: abs(each.source)):
         if joined and loop[1:] == tuple([joined[-1].size * step for step in joined[-1][1:]]):
             joined[-1] = joined[-1]._replace(size=joined[-1].size * loop.size)
         else:
@@ -80,9 +80,8 @@ def copy(nest: Nest, source: Flat, first: int, target: Flat, start: int) -> None
 
 
 def copying(source: Array, target: Array) -> Launch:
-    return Launch.of(
-        copy, target.size, _nest(_loops(source, target)), *_flat(source), *_flat(target)
-    )
+    nest = _nest(_loops(source, target))
+    return Launch.of(copy, target.size, nest, *_flat(source), *_flat(target))
 
 
 @cuda.jit
@@ -168,6 +167,5 @@ def writing_numbers(values: list[float], dtype: str) -> Iterator[Launch]:
     for start in range(0, len(values), NUMBERS_PER_LAUNCH):
         some = values[start : start + NUMBERS_PER_LAUNCH]
         padded = tuple(map(np.dtype(dtype).type, some + [0.0] * (NUMBERS_PER_LAUNCH - len(some))))
-        yield Launch.of(
-            write_numbers, len(some), padded, table._replace(first=start, size=len(some))
-        )
+        part = table._replace(first=start, size=len(some))
+        yield Launch.of(write_numbers, part.size, padded, part)

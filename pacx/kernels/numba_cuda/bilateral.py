@@ -19,28 +19,12 @@ import numpy as np
 
 from pacx.affinity.gaussian import SHRINK
 from pacx.kernels.numba_cuda import basic, patch, views
-from pacx.kernels.numba_cuda.arrays import (
-    ONE,
-    ONLY,
-    WARP,
-    ZERO,
-    Block,
-    Flat,
-    Image,
-    Point,
-    Real,
-    channel_or_zero,
-    channels_at,
-    clear,
-    entry,
-    load,
-    on_axes,
-    plus,
-    store,
-)
-from pacx.kernels.numba_cuda.builder import THREADS, Builder, positions
+from pacx.kernels.numba_cuda.arrays import Image, channel_or_zero, channels_at, load, store
+from pacx.kernels.numba_cuda.builder import THREADS, WARP, Builder, positions
 from pacx.kernels.numba_cuda.compiler import cuda, device
+from pacx.kernels.numba_cuda.indices import ONLY, Point, plus
 from pacx.kernels.numba_cuda.patch import ROWS, Tiling, in_patch, in_tile, piece_at, tile_of
+from pacx.kernels.numba_cuda.reals import ONE, ZERO, Block, Flat, Real, clear, entry, on_axes
 from pacx.kernels.numba_cuda.weigh import output_mask
 from pacx.kernels.numba_cuda.windows import Windows, contains, sum_of_lanes
 
@@ -145,9 +129,8 @@ def forward_kernel(C: int, G: int, piece: tuple[int, int], IS_CUT: bool, MASKED:
 
         for number in range(-tiling.piece_count if MASKED else 0, tiling.piece_count):
             searches = MASKED and number < 0
-            first_tap, patch_corner, rows, columns = piece_at(
-                tiling, abs(number + searches), corner
-            )
+            index = abs(number + searches)
+            first_tap, patch_corner, rows, columns = piece_at(tiling, index, corner)
             cuda.syncthreads()
             element = cuda.threadIdx.x
             while element < HEIGHT * WIDTH:

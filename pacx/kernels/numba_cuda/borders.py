@@ -4,9 +4,10 @@
 from __future__ import annotations
 
 from pacx.kernels.numba_cuda import views
-from pacx.kernels.numba_cuda.arrays import Image, Real, load, store
+from pacx.kernels.numba_cuda.arrays import Image, load, store
 from pacx.kernels.numba_cuda.builder import Builder, positions
 from pacx.kernels.numba_cuda.compiler import cuda, device
+from pacx.kernels.numba_cuda.reals import Real
 from pacx.kernels.numba_cuda.windows import (
     ZEROS,
     Axis,

@@ -21,7 +21,7 @@ from pacx.kernels.stages import Array, Box, Stage
 from pacx.spec.geometry import Shape
 from pacx.spec.operands import operand
 
-THREADS = 128
+THREADS, WARP = 128, 32
 MIN_BLOCKS = 128  # Numba warns of fewer; the spare ones end at once
 INT32_LIMIT = 2**31  # a launch with a larger index or size has 64-bit integers
 NUMBERS = "plain numbers"

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from pacx.kernels.numba_cuda.arrays import INFINITY, Flat
 from pacx.kernels.numba_cuda.compiler import cuda, device
+from pacx.kernels.numba_cuda.reals import INFINITY, Flat
 
 
 @device

@@ -19,34 +19,22 @@ import numpy as np
 
 from pacx.kernels.numba_cuda import basic, views
 from pacx.kernels.numba_cuda.arrays import (
-    ONE,
-    ONLY,
-    WARP,
-    ZERO,
-    Block,
     Image,
-    Point,
-    Real,
     Taps,
-    add_exactly,
     channel,
     channel_or_zero,
     channel_tile,
     channel_tiles,
     channels_at,
-    clear,
     load,
-    plus,
-    split,
-    split_point,
     store_sums,
     store_tap,
     tap_or_zero,
-    times,
-    unsigned,
 )
-from pacx.kernels.numba_cuda.builder import THREADS, Builder, positions
+from pacx.kernels.numba_cuda.builder import THREADS, WARP, Builder, positions
 from pacx.kernels.numba_cuda.compiler import cuda, device
+from pacx.kernels.numba_cuda.indices import ONLY, Point, plus, split, split_point, times, unsigned
+from pacx.kernels.numba_cuda.reals import ONE, ZERO, Block, Real, add_exactly, clear
 from pacx.kernels.numba_cuda.windows import (
     Window,
     Windows,
@@ -261,10 +249,8 @@ def _multiply_rows(
     """Adds the products over four pixels, which one vector load brings for each row."""
     for a in range(sums.shape[0]):
         for b in range(sums.shape[1]):
-            for pixel in range(4):
-                sums[a, b] += (
-                    left[row + 8 * a, first + pixel] * right[column + 4 * b, first + pixel]
-                )
+            for k in range(4):
+                sums[a, b] += left[row + 8 * a, first + k] * right[column + 4 * b, first + k]
 
 
 @cache
@@ -281,9 +267,8 @@ def grad_weight_kernel(real: type, WIDTH: int) -> Any:
         """
         left = cuda.shared.array((WIDTH, PITCH), real, alignment=16)
         right = cuda.shared.array((WIDTH, PITCH), real, alignment=16)
-        rest, t = split_point(
-            cuda.blockIdx.x, (w.axes[0].window, w.axes[1].window, w.axes[2].window)
-        )
+        window = w.axes[0].window, w.axes[1].window, w.axes[2].window
+        rest, t = split_point(cuda.blockIdx.x, window)
         spare, (c_tile, o_tile, part) = split_point(rest, tiles)
         if spare:
             return

@@ -17,27 +17,18 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from pacx.kernels.numba_cuda.arrays import (
-    ONE,
-    ONLY,
-    ZERO,
-    Flat,
     Image,
-    Point,
     Taps,
-    add_exactly,
     channel_tile,
-    clear,
-    entry,
     load,
     load_channels,
     load_tap,
-    narrow,
-    split,
-    split_point,
     store_sums,
     store_tap,
 )
 from pacx.kernels.numba_cuda.compiler import cuda, device
+from pacx.kernels.numba_cuda.indices import ONLY, Point, narrow, split, split_point
+from pacx.kernels.numba_cuda.reals import ONE, ZERO, Flat, add_exactly, clear, entry
 from pacx.kernels.numba_cuda.windows import (
     SHIFT,
     Axis,
@@ -212,9 +203,8 @@ def readers_kernel(affinity: Any, real: type, WIDTH: int, WEIGHTED: bool) -> Any
         for k in range(WIDTH):
             parameter[k] = affinity.prepare(entry(pairs.parameter, first + k))
 
-        layers = _candidates(
-            w.axes[0], own[0], corner[0], size[0] if counts(pairs, n, i, True) else 0
-        )
+        depth = size[0] if counts(pairs, n, i, True) else 0
+        layers = _candidates(w.axes[0], own[0], corner[0], depth)
         rows = _candidates(w.axes[1], own[1], corner[1], size[1])
         left, right, step = _candidates(w.axes[2], own[2], corner[2], size[2])
         for layer in range(*layers):
@@ -232,9 +222,8 @@ def readers_kernel(affinity: Any, real: type, WIDTH: int, WEIGHTED: bool) -> Any
                     for k in range(WIDTH):
                         if k < count:
                             weight = load(pairs.weight, ONLY, first + k, t) if WEIGHTED else ONE
-                            sums[1, k] += affinity.term_pullback(
-                                s * weight, f[k], z[k], parameter[k]
-                            )[0]
+                            found = affinity.term_pullback(s * weight, f[k], z[k], parameter[k])
+                            sums[1, k] += found[NEIGHBOUR]
                 for k in range(WIDTH):
                     sums[0, k], sums[1, k] = sums[0, k] + sums[1, k], ZERO
 

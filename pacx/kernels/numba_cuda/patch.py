@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pacx.kernels.numba_cuda import views
-from pacx.kernels.numba_cuda.arrays import WARP, Point, plus, split, split_point, times, unsigned
-from pacx.kernels.numba_cuda.builder import THREADS, Builder
+from pacx.kernels.numba_cuda.builder import THREADS, WARP, Builder
 from pacx.kernels.numba_cuda.compiler import cuda, device
+from pacx.kernels.numba_cuda.indices import Point, plus, split, split_point, times, unsigned
 from pacx.kernels.numba_cuda.windows import Windows
 
 ROWS = 4  # of a thread
@@ -36,9 +36,7 @@ class Tiling(NamedTuple):
 
 
 def suits(b: Builder, w: Windows) -> bool:
-    is_dense = all(
-        a.stride == a.up == 1 and (abs(a.dilation) == 1 or a.window == 1) for a in w.axes
-    )
+    is_dense = all(a.stride == a.up == 1 and 1 in (abs(a.dilation), a.window) for a in w.axes)
     is_allowed = b.schedule.uses_patches and b.real is np.float32
     return is_allowed and views.is_linear(w) and is_dense and w.axes[1].window > 1
 
@@ -64,9 +62,8 @@ def tiling(w: Windows, piece: tuple[int, int], tile_rows: int = TILE_ROWS) -> Ti
 
     tile, window = (1, tile_rows, WARP), tuple([axis.window for axis in w.axes])
     pieces, first_tap = cover(window, (1, *piece)), tuple([-axis.pad for axis in w.axes])
-    return Tiling(
-        tile, cover(w.owned.size, tile), (1, *piece), pieces, prod(pieces), window, first_tap
-    )
+    tiles = cover(w.owned.size, tile)
+    return Tiling(tile, tiles, (1, *piece), pieces, prod(pieces), window, first_tap)
 
 
 @device

@@ -9,8 +9,8 @@ import numpy as np
 
 from pacx.kernels.numba_cuda import basic, borders, pairs, patch, tiled, views
 from pacx.kernels.numba_cuda.affinities import dot_product
-from pacx.kernels.numba_cuda.arrays import WARP, Image, Taps, channel_tiles
-from pacx.kernels.numba_cuda.builder import Builder, positions
+from pacx.kernels.numba_cuda.arrays import Image, Taps, channel_tiles
+from pacx.kernels.numba_cuda.builder import WARP, Builder, positions
 from pacx.kernels.numba_cuda.pairs import CENTER, NEIGHBOUR, RAGGED, Pairs
 from pacx.kernels.numba_cuda.windows import EDGE, REFLECT, Windows
 

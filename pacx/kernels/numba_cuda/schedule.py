@@ -61,8 +61,7 @@ def _apply(b: Builder) -> None:
     """Also a fused stage, and a smooth stage, whose K is ones."""
     problem = b.problem
     if b.wants("bias"):
-        grad_y = views.cropped(b.arrays["grad_y"], b.outputs)
-        basic.sum_by_channel(b, "bias", grad_y)
+        basic.sum_by_channel(b, "bias", views.cropped(b.arrays["grad_y"], b.outputs))
     if b.stage.kind == "fused":
         bilateral.add_launches(b)
         return
@@ -70,6 +69,5 @@ def _apply(b: Builder) -> None:
         basic.clear_result(b, "grad_kernel")  # no kernel visits a tap between two inputs
     kernel = views.taps(b.arrays.get("kernel") or b.constant(1, 8), b.outputs.start)
     is_depthwise = problem.in_channels == problem.out_channels == problem.options.groups
-    (pooling if problem.options.operator == "pool" or is_depthwise else conv).add_launches(
-        b, kernel
-    )
+    family = pooling if problem.options.operator == "pool" or is_depthwise else conv
+    family.add_launches(b, kernel)

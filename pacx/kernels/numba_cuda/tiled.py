@@ -11,32 +11,24 @@ import numpy as np
 
 from pacx.kernels.numba_cuda import patch, views
 from pacx.kernels.numba_cuda.arrays import (
-    ONE,
-    ONLY,
-    WARP,
-    ZERO,
-    Block,
     Image,
-    Point,
     Taps,
     channel_or_zero,
     channel_tile,
     channel_tiles,
     channels_at,
-    clear,
-    entry,
     load,
     load_tap,
-    plus,
-    split,
     store_sums,
     store_tap,
     tap_or_zero,
 )
-from pacx.kernels.numba_cuda.builder import THREADS, Builder
+from pacx.kernels.numba_cuda.builder import THREADS, WARP, Builder
 from pacx.kernels.numba_cuda.compiler import cuda, device
+from pacx.kernels.numba_cuda.indices import ONLY, Point, plus, split
 from pacx.kernels.numba_cuda.pairs import Pairs, counts
 from pacx.kernels.numba_cuda.patch import ROWS, Tiling, in_patch, in_tile, piece_at, tile_of
+from pacx.kernels.numba_cuda.reals import ONE, ZERO, Block, clear, entry
 from pacx.kernels.numba_cuda.windows import Windows, contains
 from pacx.kernels.stages import Box
 
@@ -148,9 +140,8 @@ def _load_factors(
     """K for a column of taps from `t` down, and a thread's outputs from `own` down. The first pair
     reads the position `read`. Only at a picture's edge must each pair be tested."""
     height, q = factors.shape[0], read if w.adjoint else own
-    reads_all = contains(w.reached, read) & contains(
-        w.reached, plus(read, (0, ROWS + height - 2, 0))
-    )
+    last_read = plus(read, (0, ROWS + height - 2, 0))
+    reads_all = contains(w.reached, read) & contains(w.reached, last_read)
     if reads_all & contains(w.owned, plus(own, (0, ROWS - 1, 0))) & (rows == height):
         for dy in range(height):
             for r in range(ROWS):
@@ -243,14 +234,5 @@ def add_pool(
         mirrored = kernel.image._replace(start=kernel.image.start + views.dot(last, kernel.window))
         kernel = Taps(mirrored, tuple([-stride for stride in kernel.window]))
     threads = w.batch * prod(tiling.tiles) * tiles * THREADS
-    b.add(
-        pool_kernel(piece, patch.is_cut(w, piece), channels, weighted),
-        threads,
-        w,
-        tiling,
-        pairs,
-        tiles,
-        kernel,
-        start,
-        y,
-    )
+    launched = pool_kernel(piece, patch.is_cut(w, piece), channels, weighted)
+    b.add(launched, threads, w, tiling, pairs, tiles, kernel, start, y)

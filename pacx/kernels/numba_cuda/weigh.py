@@ -12,26 +12,10 @@ import math
 from functools import cache
 from typing import Any, NamedTuple
 
-from pacx.kernels.numba_cuda.arrays import (
-    HALF,
-    INFINITY,
-    ONE,
-    ONLY,
-    ZERO,
-    Flat,
-    Image,
-    Point,
-    Real,
-    Taps,
-    entry,
-    load,
-    load_tap,
-    narrow,
-    on_axes,
-    store,
-    store_tap,
-)
+from pacx.kernels.numba_cuda.arrays import Image, Taps, load, load_tap, store, store_tap
 from pacx.kernels.numba_cuda.compiler import cuda, device
+from pacx.kernels.numba_cuda.indices import ONLY, Point, narrow
+from pacx.kernels.numba_cuda.reals import HALF, INFINITY, ONE, ZERO, Flat, Real, entry, on_axes
 from pacx.kernels.numba_cuda.windows import (
     ZEROS,
     Axis,
@@ -197,9 +181,7 @@ def output_mask(w: Windows, heads: int, divisors: Image, mask: Image) -> None:
 class Gradients(NamedTuple):
     totals: Taps  # it may be `Weighting.totals`
     logits: Taps  # it may be `grad_kernel`
-    parameters: (
-        Taps  # PARAMETER_TERMS for each output, as columns of taps: they are yet to be summed
-    )
+    parameters: Taps  # each output's PARAMETER_TERMS, as a row of taps, yet to be summed
     wants_logits: bool
     wants_parameters: bool
 

@@ -15,21 +15,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from pacx.kernels.numba_cuda.arrays import (
-    ALL_LANES,
-    Point,
-    Real,
-    narrow,
-    plus,
-    split,
-    split_point,
-    times,
-    unsigned,
-)
 from pacx.kernels.numba_cuda.compiler import cuda, device
+from pacx.kernels.numba_cuda.indices import Point, narrow, plus, split, split_point, times, unsigned
+from pacx.kernels.numba_cuda.reals import Real
 from pacx.kernels.stages import Box
 from pacx.spec.geometry import BORDERS
 
+ALL_LANES = 0xFFFFFFFF
 ZEROS, EDGE, REFLECT, SHIFT = (BORDERS.index(b) for b in ("zeros", "edge", "reflect", "shift"))
 
 

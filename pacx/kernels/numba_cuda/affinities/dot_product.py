@@ -3,8 +3,8 @@
 
 from __future__ import annotations
 
-from pacx.kernels.numba_cuda.arrays import ONE, ZERO, Real
 from pacx.kernels.numba_cuda.compiler import device
+from pacx.kernels.numba_cuda.reals import ONE, ZERO, Real
 
 IS_EXPONENTIAL, UNIT = True, ONE
 CHANNEL_PARAMETER, HEAD_PARAMETERS = None, ("scale", None)

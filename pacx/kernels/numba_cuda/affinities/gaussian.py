@@ -6,8 +6,8 @@ from __future__ import annotations
 import numpy as np
 
 from pacx.affinity.gaussian import SHRINK
-from pacx.kernels.numba_cuda.arrays import HALF, ONE, ZERO, Real
 from pacx.kernels.numba_cuda.compiler import device
+from pacx.kernels.numba_cuda.reals import HALF, ONE, ZERO, Real
 
 IS_EXPONENTIAL, UNIT = True, np.float32(SHRINK)
 CHANNEL_PARAMETER, HEAD_PARAMETERS = "sigma", (None, None)

@@ -7,8 +7,8 @@ import math
 
 import numpy as np
 
-from pacx.kernels.numba_cuda.arrays import HALF, ONE, ZERO, Real
 from pacx.kernels.numba_cuda.compiler import device
+from pacx.kernels.numba_cuda.reals import HALF, ONE, ZERO, Real
 
 IS_EXPONENTIAL, UNIT = False, ONE
 CHANNEL_PARAMETER, HEAD_PARAMETERS = "asymmetric", ("alpha", "exponent")

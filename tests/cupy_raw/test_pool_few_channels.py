@@ -11,7 +11,6 @@ from pacx.kernels.cupy_raw.pool_few_channels.plan import VARIANT
 from tests.cupy_raw.variants import check
 
 exhaustive = pytest.mark.exhaustive
-BOTH, FORWARD = [VARIANT.name] * 2, [VARIANT.name, "general"]
 
 
 def call(x, guide, window, *, channels_last=False, shapes=None, **options):
@@ -25,38 +24,35 @@ PICTURE = call((1, 2, 11, 37), (1, 2), 3)
 MASKED = call((1, 2, 11, 37), (1, 2), 3, shapes={"mask": (1, 1, 11, 37)}, return_mask=True)
 LEARNED = pacx.Gaussian(np.array([0.7, 1.0, 1.6]), np.array([1.5, 2.5]))
 PER_HEAD = pacx.Gaussian(np.array([0.7, 1.3]), np.array(1.5), channel_wise=True)
+LEARNED_POWER = pacx.InversePower(np.array([0.1, 0.4]), np.array([-1.0, 0.5]), channel_wise=True)
 LAYERS = {
-    "a photograph": (call((2, 3, 67, 35), (2, 3), 9, channels_last=True), "bfloat16", BOTH),
-    "a volume": (call((1, 1, 9, 18, 33), (1, 1), 5), "float16", BOTH),
-    "learned sigmas": (call((2, 1, 35, 37), (1, 3), (3, 7), affinity=LEARNED), "float32", BOTH),
-    "channel-wise": (call((2, 2, 5, 36), (2, 2), 3, affinity=PER_HEAD), "float32", BOTH),
-    "not normalised": (call((1, 4, 34, 8), (1, 1), 7, normalize=False), "bfloat16", BOTH),
+    "a photograph": (call((2, 3, 67, 35), (2, 3), 9, channels_last=True), "bfloat16"),
+    "a volume": (call((1, 1, 9, 18, 33), (1, 1), 5), "float16"),
+    "learned sigmas": (call((2, 1, 35, 37), (1, 3), (3, 7), affinity=LEARNED), "float32"),
+    "channel-wise": (call((2, 2, 5, 36), (2, 2), 3, affinity=PER_HEAD), "float32"),
+    "not normalised": (call((1, 4, 34, 8), (1, 1), 7, normalize=False), "bfloat16"),
     "sigmas as numbers, in a volume": (
         call((2, 2, 5, 9, 7), (2, 2), (3, 1, 5), affinity=pacx.Gaussian([0.6, 2], [1, 2, 3])),
         "float32",
-        BOTH,
     ),
-    "the most planes": (call((1, 4, 9, 36), (1, 8), 5, channels_last=True), "float32", BOTH),
-    "a wide window": (call((1, 1, 20, 40), (1, 1), (15, 21)), "float32", BOTH),
-    "a window in parts": (call((1, 3, 20, 40), (1, 3), (37, 47)), "float32", BOTH),
-    "dilated": (call((2, 2, 23, 70), (2, 1), (5, 3), dilation=(3, 40)), "float32", BOTH),
+    "the most planes": (call((1, 4, 9, 36), (1, 8), 5, channels_last=True), "float32"),
+    "a wide window": (call((1, 1, 20, 40), (1, 1), (15, 21)), "float32"),
+    "a window in parts": (call((1, 3, 20, 40), (1, 3), (37, 47)), "float32"),
+    "dilated": (call((2, 2, 23, 70), (2, 1), (5, 3), dilation=(3, 40)), "float32"),
     "a dilated volume, with less padding": (
         call((1, 4, 14, 15, 20), (1, 1), 7, dilation=2, padding=(6, 3, 5), channels_last=True),
         "float32",
-        BOTH,
     ),
-    "one pixel": (call((3, 3, 1, 1), (3, 3), 5), "float32", BOTH),
-    "less padding": (call((2, 2, 5, 12, 37), (2, 1), 3, padding=(0, 1, 0)), "float32", BOTH),
-    "a reflected border": (call((1, 3, 33, 30), (1, 3), 9, border="reflect"), "bfloat16", BOTH),
+    "one pixel": (call((3, 3, 1, 1), (3, 3), 5), "float32"),
+    "less padding": (call((2, 2, 5, 12, 37), (2, 1), 3, padding=(0, 1, 0)), "float32"),
+    "a reflected border": (call((1, 3, 33, 30), (1, 3), 9, border="reflect"), "bfloat16"),
     "less padding and a weight": (
         call((1, 3, 40, 41), (1, 2), 5, padding=(0, 1), shapes={"weight": (5, 5)}),
         "float32",
-        FORWARD,
     ),
     "groups of channels": (
         call((1, 29, 4, 5, 18), (1, 1), 3, dilation=2, border="edge"),
         "bfloat16",
-        FORWARD,
     ),
     "groups of masked channels, channels-last": (
         call(
@@ -69,22 +65,39 @@ LAYERS = {
             border="zeros",
         ),
         "float32",
-        FORWARD,
+    ),
+    "groups of learned channels": (
+        call(
+            (2, 14, 9, 20), (2, 3), (3, 11), affinity=LEARNED, channels_last=True, normalize=False
+        ),
+        "float32",
+    ),
+    "a learned InversePower": (call((1, 4, 9, 35), (1, 2), 5, affinity=LEARNED_POWER), "float32"),
+    "a mask, not normalised": (
+        call(
+            (1, 2, 9, 35),
+            (1, 3),
+            (3, 5),
+            shapes={"mask": (1, 1, 9, 35)},
+            affinity=LEARNED,
+            dilation=2,
+            padding=(2, 3),
+            normalize=False,
+            return_mask=True,
+        ),
+        "float32",
     ),
     "a mask in a volume": (
         call((2, 1, 6, 7, 38), (2, 1), 3, padding=0, shapes={"mask": (1, 1, 6, 7, 38)}),
         "float16",
-        FORWARD,
     ),
 }
 
 
 def check_layer(name, rig):
-    sample, precision, variants = LAYERS[name]
-    wrt = None if variants is BOTH else ()
-    aligned, offset = (check(VARIANT, sample, precision, rig, offset=n, wrt=wrt) for n in (0, 1))
+    aligned, offset = (check(VARIANT, *LAYERS[name], rig, offset=n) for n in (0, 1))
     np.testing.assert_equal(offset.results, aligned.results)
-    assert aligned.variants == variants[: len(aligned.variants)]
+    assert aligned.variants == [VARIANT.name] * 2
 
 
 @pytest.mark.parametrize(
@@ -153,9 +166,32 @@ def test_a_hidden_center_far_from_its_neighbours_leaves_no_hole(distance):
         arguments["mask"][..., 3:8, 10:15] = 0
         arguments["x"][:, 0][hidden] = np.nan
 
-    results = on_machine(MASKED, edit, wrt=())
+    results = on_machine(MASKED, edit, wrt=("x",))
     assert np.isfinite(results["y"]).all()
     assert not results["output_mask"][..., 4:7, 11:14].any()
+
+
+@exhaustive
+@pytest.mark.parametrize("name", ["x", "guide"])
+@pytest.mark.parametrize("hidden", [False, True])
+@pytest.mark.parametrize("sample", [MASKED, VARIANT.samples[2]], ids=["softmax", "inverse power"])
+def test_a_nan_beside_a_mask_reaches_what_it_reaches_in_the_reference(sample, hidden, name):
+    def edit(arguments):
+        arguments["mask"][..., :5, :5] = 0
+        arguments["mask"][..., 3, 12] = not hidden
+        arguments[name][0, 1, 3, 12] = arguments[name][0, 0, 2, 2] = np.nan
+
+    with np.errstate(invalid="ignore"):
+        assert np.isfinite(on_machine(sample, edit)["grad_guide"][..., :5, :5]).all()
+
+
+@exhaustive
+def test_a_far_tap_with_all_the_weight_pulls_nothing():
+    def edit(arguments):
+        arguments["mask"][...] = 0
+        arguments["mask"][..., ::3, ::3], arguments["guide"][..., ::3, ::3] = 0.3, 1e6
+
+    assert not on_machine(MASKED, edit)["grad_guide"].any()
 
 
 def test_a_softmax_without_its_shift_is_caught():

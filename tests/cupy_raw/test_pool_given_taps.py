@@ -54,7 +54,7 @@ def test_what_is_not_finite_reaches_what_it_reaches_in_the_reference(sample):
     assert 0 < (~np.isfinite(found["y"])).mean() < 0.1
 
 
-def test_an_infinity_under_a_tap_with_no_weight_spoils_no_gradient():
+def test_an_infinity_under_a_tap_with_no_weight_reaches_no_gradient():
     def edit(arguments):
         arguments["x"][0, 0, 0, 0], arguments["logits"][0, 0, 0, 0, 2, 2] = np.inf, -np.inf
 

@@ -75,7 +75,7 @@ RECIPES = {
     "cspn": (pictures(1, 8, 1), {"steps": 1}, (GIVEN, GIVEN)),
     "convcrf_message": ([*pictures(21, 5), (5,)], {}, (MANY, MANY)),
     "crf_message": ([*pictures(21, 5), (5,)], {}, (MANY, MANY)),
-    "gated_crf_loss": ([*pictures(21, 5), (5,), *pictures(1, 1)], {}, (FEW, "general")),
+    "gated_crf_loss": ([*pictures(21, 5), (5,), *pictures(1, 1)], {}, (FEW, FEW)),
     "confident_filter": (pictures(1, 1, 3), {}, (FEW, FEW)),
 }
 

@@ -123,9 +123,10 @@ DEVICE Real with_logit(Real sum, Real logit) {
   return SOFTMAX && distance > most ? most : distance;
 }
 
-// K as a factor of its tap's slope. Where one tap has all of a softmax's weight, what is left of
-// its grad_K less the mean is rounding, which a small sigma would magnify without bound.
-DEVICE Real unless_whole(Real k) { return NORMALIZE && k >= 1 - 4 * epsilon(Real()) ? 0 : k; }
+// Where one tap has all of a softmax's weight, its grad_K less the mean is only rounding, which a
+// small sigma would magnify without bound. So its K counts as zero in its slope.
+DEVICE bool has_all_weight(Real k) { return NORMALIZE && k >= 1 - 4 * epsilon(Real()); }
+DEVICE Real unless_whole(Real k) { return has_all_weight(k) ? 0 : k; }
 
 struct Guide {
   Image<const Real> neighbours;  // by input position

@@ -5,6 +5,9 @@
 // outputs. Pixels outside the picture are staged too, so that no tap is tested.
 //
 // A window whose patch would not fit is taken a PART at a time. Each thread then has one column.
+//
+// Unlike picture_patch.cuh, this loader turns rows into columns, applies the mask and takes
+// volumes. So each value passes through a register.
 #pragma once
 #include "column_tile.cuh"
 
@@ -158,7 +161,7 @@ template <class Fill> struct Patch {
       const Column owner = column_of(number / CHANNELS);
       const Rows rows = load_shared<Rows>(owner.staged + c * PLANE);
       const Channels<Stored, 1> channel(image, tile, tile.first_channel + c);
-      if (c >= tile.repeated) channel.store(owner, {{rows[0], rows[1], rows[2], rows[3]}});
+      if (c >= tile.repeated) channel.store(owner, &rows.part);
     }
   }
 
@@ -182,13 +185,13 @@ template <class Fill> struct Patch {
   }
 };
 
-// N planes from `first` on, at the column's middle taps. The patch must hold the first part.
-template <int N> DEVICE void load_middle(const Column& column, int first, float (&to)[N][OWN]) {
+// The first N planes, at the column's middle taps. The patch must hold the first part.
+template <int N> DEVICE void load_middle(const Column& column, float (*to)[OWN]) {
   constexpr int Z = WINDOW.z / 2 % PART.z, X = WINDOW.x / 2 % PART.x * TAP_COLUMNS;
   const float* rows = column.staged + (Z * PATCH.x + X) * PITCH;
   UNROLL for (int p = 0; p < N; ++p) EACH_OWN(j) {
     const int y = j + WINDOW.y / 2;
-    to[p][j] = load_shared<Rows>(rows + (first + p) * PLANE + y / OWN * OWN)[y % OWN];
+    to[p][j] = load_shared<Rows>(rows + p * PLANE + y / OWN * OWN)[y % OWN];
   }
 }
 

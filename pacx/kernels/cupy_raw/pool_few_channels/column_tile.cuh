@@ -116,7 +116,7 @@ template <class T, int N> struct Channels {
   }
 
   // Leaves out the first `skipped` channels.
-  DEVICE void store(const Column& column, const float (&values)[N][OWN], int skipped = 0) const {
+  DEVICE void store(const Column& column, const float (*values)[OWN], int skipped = 0) const {
     EACH_OWN(j) UNROLL for (int c = 0; c < N; ++c) {
       T* address = at(c, column, j);
       if (j < column.count && c >= skipped) narrow(values[c][j], *address);

@@ -1,15 +1,13 @@
-// Gaussian pooling of a few channels. With the sums of gaussian_means.cuh:
-//
-//     y[n,c,q] = sum[c] / divisor if NORMALIZE, else sum[c]
+// Pooling of a few channels under a guide:  y[n,c,q] = mean[c] of guided_means.cuh
 //
 // The block that owns q writes it and, in a head's first group of channels, any output mask.
-#include "gaussian_means.cuh"
+#include "guided_means.cuh"
 
 RESIDENT_KERNEL(RESIDENT) pool_few_channels(Frame frame, Sources sources, Image<Stored> y,
                                             Image<bool> output_mask) {
   const Tile tile(frame);
-  const Metric metric(sources.sigmas, tile.head);
-  const Patch patch(tile, [&](const Part& part) { sources.stage(tile, part); });
+  const Metric metric(sources.guide, tile.head);
+  const Patch patch(tile, [&](const Part& part) { stage_sources(sources, tile, part); });
   const Channels<Stored, CHANNELS> result(y, tile, tile.first_channel);
   patch.for_each_column([&](const Column& column) {
     const Means means(sources, metric, patch, column);

@@ -1,110 +1,179 @@
-// All of Gaussian pooling's backward in one gather. Inputs i and j weigh each other by the same A,
-// and one that is no output's center has no share. So the thread that owns i takes each pair both
-// ways, and writes
+// All of backward in one gather. Inputs i and j weigh each other by the same A, and one that is no
+// output's center has no share. So the thread that owns i takes each pair both ways. With t the tap
+// by which output i reads input j, and the shares and levels of pool_few_channels_shares:
 //
-//     grad_x[c,i] = sum(j) A * share[c,j]
-//     slope = A * (sum(c) (share[c,i] * x[c,j] + share[c,j] * x[c,i]) - level[i] - level[j])
+//     pull(i,j) = M[j] * (w[t] * sum(c) share[c,i] * x[c,j] - level[i])
+//     slope = -2 * dA/dD * (pull(i,j) + pull(j,i))
+//     grad_x[c,i] = sum(j) A * M[i] * w[opposite t] * share[c,j]
 //     grad_guide[g,i] = sum(j) slope * e[g] / sigma[g]^2
 //
-// It adds slope * e[g]^2 / sigma[g]^3 to sigma's gradient, halved since j counts the pair too, and
-// likewise for spatial_sigma. Shares and levels come from pool_few_channels_shares. Unless
-// NORMALIZE, a share is grad_y and a level is zero. Operand is the shares' type.
-#include "gaussian_taps.cuh"
+// The parameters' gradients are sums over pairs too, halved since j counts the pair again. Each
+// group of channels writes its own term of the guide's gradient, and the plan adds those up.
+#include "guided_taps.cuh"
 
 #ifndef PLANNED
-constexpr bool GRAD_X = true;  // this and the next two say which gradients are wanted
+constexpr bool GRAD_X = true;  // this and the next three say which gradients are wanted
 constexpr bool GRAD_GUIDE = true;
-constexpr bool GRAD_SIGMAS = false;
+constexpr bool GRAD_PARAMETERS = false;
+constexpr bool GRAD_WEIGHT = false;
+// The channels of `shares` for one group. With only CHANNELS, it is grad_y. Operand is its type.
+constexpr int SHARES = 4;
 #endif
 
-constexpr bool SLOPES = GRAD_GUIDE || GRAD_SIGMAS;
-enum { SHARE = GUIDE_CHANNELS, X = SHARE + CHANNELS, LEVEL = X + CHANNELS, PRESENCE };
-constexpr int PLANES = !SLOPES ? X : NORMALIZE ? PRESENCE + 1 : LEVEL;
+// Else the affinity is a Gaussian with no mask or w, and the two ways of a pair are one sum.
+constexpr bool EACH_WAY = SHARES == CHANNELS + 3;
+constexpr bool SLOPES = GRAD_GUIDE || GRAD_PARAMETERS;
+enum { SHARE = GUIDE_CHANNELS, X = SHARE + CHANNELS, LEVEL = X + CHANNELS, M, GAIN, LEAST };
+constexpr int PLANES = EACH_WAY ? LEAST + 1 : !SLOPES ? X : NORMALIZE ? M + 1 : LEVEL;
 
-RESIDENT_KERNEL(RESIDENT) pool_few_channels_grad(
-    Frame frame, Sigmas sigmas, Image<const float> guide, Image<const Operand> shares,
-    Image<const Stored> x, Image<Stored> grad_x, Image<float> grad_guide, Partials grad_sigma,
-    Partials grad_spatial_sigma) {
+// The sums of one column, from the planes at its own pixels and at their taps.
+struct Gather {
+  const Metric& metric;
+  const float* weight;
+  float own[LEAST + 1][OWN] = {};
+  float grad_x[CHANNELS][OWN] = {}, grad_guide[GUIDE_CHANNELS][OWN] = {};
+  // Of slope * e^2 / sigma, which has the guide's unit only once, and of slope * offset^2.
+  float by_sigma[GUIDE_CHANNELS][OWN] = {}, by_spatial_sigma[3][OWN] = {};
+  float by_parameter[2] = {};  // of an InversePower
+
+  DEVICE void add_as_one(const Tap<PLANES>& tap) {
+    const int j = tap.own;
+    const float a = metric.unshifted(tap);
+    EACH_CHANNEL(c) grad_x[c][j] = fmaf(a, tap.planes[SHARE + c], grad_x[c][j]);
+    if constexpr (SLOPES) {
+      float pulls = 0;
+      if constexpr (NORMALIZE) pulls = fmaf(-own[LEVEL][j], tap.planes[M], -tap.planes[LEVEL]);
+      EACH_CHANNEL(c) {
+        pulls = fmaf(tap.planes[SHARE + c], own[X + c][j], pulls);
+        pulls = fmaf(own[SHARE + c][j], tap.planes[X + c], pulls);
+      }
+      add_slope(tap, pulls * a);
+    }
+  }
+
+  // One way of a pair. All three are zero unless the tap counts.
+  struct Way {
+    float affinity, pull, by_weight;  // A * M, pull(i,j) times A if EXPONENTIAL, and w's gradient
+  };
+
+  DEVICE Way way(const Tap<PLANES>& tap, const float* output, const float* input, float w) const {
+    const float a = SHIFTED ? gaussian<FastMath>(metric.distance(tap) - output[LEAST])
+                            : metric.unshifted(tap);
+    float match = 0;
+    EACH_CHANNEL(c) match = fmaf(output[SHARE + c], input[X + c], match);
+    // Two comparisons would be kept for other taps, in more predicates than a thread has.
+    const bool counts = fminf(input[M], fabsf(output[GAIN])) != 0;
+    const float affinity = !counts ? 0 : MASKED ? a * input[M] : a;
+    float factor = EXPONENTIAL ? affinity : counts ? input[M] : 0;
+    if (SHIFTED && has_all_weight(affinity * output[GAIN])) factor = 0;
+    const float pull = factor * if_weighted(factor, fmaf(w, match, -output[LEVEL]));
+    return {affinity, pull, affinity * if_weighted(affinity, match)};
+  }
+
+  // Returns the own output's term of w's gradient.
+  DEVICE float add_each_way(const Tap<PLANES>& tap) {
+    const int j = tap.own, t = flatten(tap.place, WINDOW);
+    const float w = WEIGHTED ? weight[t] : 1;
+    const float opposite_w = WEIGHTED ? weight[WINDOW.volume() - 1 - t] : 1;
+    float pixel[PLANES];
+    UNROLL for (int p = 0; p < PLANES; ++p) pixel[p] = own[p][j];
+    const Way out = way(tap, pixel, tap.planes, w), in = way(tap, tap.planes, pixel, opposite_w);
+    EACH_CHANNEL(c)
+      grad_x[c][j] = fmaf(in.affinity * opposite_w, tap.planes[SHARE + c], grad_x[c][j]);
+    float slope = out.pull + in.pull;
+    if (!EXPONENTIAL) {
+      const Weight a = metric.weight(tap);
+      UNROLL for (int i = 0; i < 2; ++i)
+        by_parameter[i] = fmaf(slope, if_weighted(slope, a.by_parameter[i]), by_parameter[i]);
+      slope *= -2 * if_weighted(slope, a.by_distance);
+    }
+    add_slope(tap, slope);
+    return out.by_weight;
+  }
+
+  DEVICE void add_slope(const Tap<PLANES>& tap, float slope) {
+    const int j = tap.own;
+    EACH_GUIDE_CHANNEL(g) {
+      const float e = EACH_WAY ? if_weighted(slope, tap.e[g]) : tap.e[g];
+      grad_guide[g][j] = fmaf(slope, e, grad_guide[g][j]);
+      by_sigma[g][j] = fmaf(slope * e * metric.inverse_sigma[g], e, by_sigma[g][j]);
+    }
+    for_each_spatial_axis([&](int a) {
+      by_spatial_sigma[a][j] = fmaf(slope, tap.offset(a) * tap.offset(a), by_spatial_sigma[a][j]);
+    });
+  }
+};
+
+RESIDENT_KERNEL(RESIDENT)
+pool_few_channels_grad(Frame frame, Sources sources, Image<const Operand> shares,
+                       Image<Stored> grad_x, Image<float> grad_guide, Field grad_guide_size,
+                       ParameterGradients grad_parameters, Partials grad_weight) {
   const Tile tile(frame);
   const Index first_guide = tile.head * GUIDE_CHANNELS;
+  const Index first_share =
+      SHARES == CHANNELS ? tile.first_channel : (tile.head * GROUPS + tile.group) * SHARES;
   const auto stage = [&](const Segment<>& segment) {
-    constexpr int SHARES = CHANNELS + NORMALIZE;
-    const auto guides =
-        segment.fetch(Channels<const float, GUIDE_CHANNELS>(guide, tile, first_guide));
-    const auto terms =
-        segment.fetch(Channels<const Operand, SHARES>(shares, tile, tile.head * SHARES));
-    const auto inputs =
-        segment.fetch(Channels<const Stored, CHANNELS>(x, tile, tile.first_channel), SLOPES);
+    const auto guides = segment.fetch(sources.guide_of(tile));
+    const auto terms = segment.fetch(Channels<const Operand, SHARES>(shares, tile, first_share));
+    const auto inputs = segment.fetch(sources.x_of<CHANNELS>(tile, 0), PLANES > X);
+    const auto m = sources.fetch_mask(tile, segment);
     EACH_GUIDE_CHANNEL(g) segment.put(g, [&](int s) { return guides(s, g); });
     EACH_CHANNEL(c) segment.put(SHARE + c, [&](int s) { return terms(s, c); });
-    if (SLOPES) EACH_CHANNEL(c) segment.put(X + c, [&](int s) { return inputs(s, c); });
-    if constexpr (SLOPES && NORMALIZE) {
+    if (PLANES > X) EACH_CHANNEL(c) segment.put(X + c, [&](int s) {
+      return c < tile.repeated || (MASKED && m(s) == 0) ? 0 : inputs(s, c);
+    });
+    if constexpr (PLANES > M) {
       segment.put(LEVEL, [&](int s) { return terms(s, CHANNELS); });
-      segment.put(PRESENCE, [&](int s) { return segment.presence(s); });
+      segment.put(M, m);
     }
+    UNROLL for (int p = GAIN; p < PLANES; ++p)
+      segment.put(p, [&](int s) { return terms(s, CHANNELS + 1 + p - GAIN); });
   };
   const Patch patch(tile, [&](const Part& part) { for_each_segment(tile, part, stage); });
-  const Metric metric(sigmas, tile.head);
-  // Sums of slope * e^2 / sigma, which has the guide's unit only once, and of slope * offset^2.
-  float spread[GUIDE_CHANNELS] = {}, reach[3] = {};
+  Metric metric(sources.guide, tile.head);
+  float by_sigma[GUIDE_CHANNELS] = {};
+  grad_guide.data += tile.group * grad_guide_size;
 
   patch.for_each_column([&](const Column& column) {
-    float center[GUIDE_CHANNELS][OWN] = {}, level[1][OWN] = {};
-    float share[CHANNELS][OWN] = {}, input[CHANNELS][OWN] = {};
-    float sum[CHANNELS][OWN] = {}, pull[GUIDE_CHANNELS][OWN] = {};
-    float own_spread[GUIDE_CHANNELS][OWN] = {}, own_reach[3][OWN] = {};
-
+    Gather sums = {metric, sources.weight};
+    float by_weight[2 * OWN - 1];  // for the taps of one step
     const auto add = [&](const Tap<PLANES>& tap) {
-      const int j = tap.own;
-      const float a = fast_exp2(metric.exponent(tap.e, tap.place));
-      EACH_CHANNEL(c) sum[c][j] = fmaf(a, tap.planes[SHARE + c], sum[c][j]);
-      if constexpr (SLOPES) {
-        float slope = 0;
-        if constexpr (NORMALIZE)
-          slope = fmaf(-level[0][j], tap.planes[PRESENCE], -tap.planes[LEVEL]);
-        EACH_CHANNEL(c) {
-          slope = fmaf(tap.planes[SHARE + c], input[c][j], slope);
-          slope = fmaf(share[c][j], tap.planes[X + c], slope);
-        }
-        slope *= a;
-        EACH_GUIDE_CHANNEL(g) pull[g][j] = fmaf(slope, tap.e[g], pull[g][j]);
-        EACH_GUIDE_CHANNEL(g) {
-          const float tension = slope * tap.e[g] * metric.inverse_sigma[g];
-          own_spread[g][j] = fmaf(tension, tap.e[g], own_spread[g][j]);
-        }
-        for_each_spatial_axis([&](int axis) {
-          const float offset = offset_of(tap.place, axis);
-          own_reach[axis][j] = fmaf(slope, offset * offset, own_reach[axis][j]);
-        });
+      if constexpr (EACH_WAY) {
+        float& total = by_weight[tap.pixel - tap.own + OWN - 1];
+        total = (min(tap.pixel, tap.own) == 0 ? 0 : total) + sums.add_each_way(tap);
+        if (GRAD_WEIGHT && max(tap.pixel, tap.own) == OWN - 1)
+          grad_weight.put(blockIdx.x, flatten(tap.place, WINDOW), total, true);
+      } else {
+        sums.add_as_one(tap);
       }
     };
-    patch.for_each_part(column, [&](const Part& part) {
-      if (part.is_first) {
-        load_middle(column, 0, center);
-        if (SLOPES) load_middle(column, SHARE, share), load_middle(column, X, input);
-        if (SLOPES && NORMALIZE) load_middle(column, LEVEL, level);
-      }
-      for_each_tap<PLANES>(column, part, center, add);
+    // A whole warp adds up w's gradient, so then no lane may skip its column.
+    const Column visited = {column.top, GRAD_WEIGHT ? OWN : column.count, column.staged};
+    patch.for_each_part(visited, [&](const Part& part) {
+      if (part.is_first) load_middle<PLANES>(column, sums.own);
+      for_each_tap<PLANES>(column, part, sums.own, add);
     });
 
-    EACH_OWN(j) if (GRAD_SIGMAS && j < column.count) {
-      EACH_GUIDE_CHANNEL(g) spread[g] += own_spread[g][j];
-      for_each_spatial_axis([&](int a) { reach[a] += own_reach[a][j]; });
+    EACH_OWN(j) if (GRAD_PARAMETERS && j < column.count) {
+      EACH_GUIDE_CHANNEL(g) by_sigma[g] += sums.by_sigma[g][j] / 2;
+      for_each_spatial_axis([&](int a) { metric.spread[a] -= sums.by_spatial_sigma[a][j] / 4; });
     }
-    if (GRAD_X) Channels<Stored, CHANNELS>(grad_x, tile, tile.first_channel).store(column, sum);
+    UNROLL for (int i = 0; i < 2; ++i) metric.by_parameter[i] += sums.by_parameter[i] / 2;
+    EACH_CHANNEL(c) EACH_OWN(j) if (MASKED && sums.own[M][j] == 0) sums.grad_x[c][j] = 0;
     EACH_GUIDE_CHANNEL(g) EACH_OWN(j)
-      pull[g][j] = pull[g][j] * metric.inverse_sigma[g] * metric.inverse_sigma[g];
-    if (GRAD_GUIDE)
-      Channels<float, GUIDE_CHANNELS>(grad_guide, tile, first_guide).store(column, pull);
+      sums.grad_guide[g][j] =
+          sums.grad_guide[g][j] * metric.inverse_sigma[g] * metric.inverse_sigma[g];
+    const Channels<Stored, CHANNELS> own_x(grad_x, tile, tile.first_channel);
+    const Channels<float, GUIDE_CHANNELS> own_guide(grad_guide, tile, first_guide);
+    if (GRAD_X) own_x.store(column, sums.grad_x, tile.repeated);
+    if (GRAD_GUIDE) own_guide.store(column, sums.grad_guide);
   });
 
-  if (!GRAD_SIGMAS) return;
-  EACH_GUIDE_CHANNEL(g) {
+  if (!GRAD_PARAMETERS) return;
+  const Index row = tile.number * GROUPS + tile.group;
+  metric.put(grad_parameters, row, tile.head);
+  if (EXPONENTIAL) EACH_GUIDE_CHANNEL(g) {
     const float inverse = metric.inverse_sigma[g];
-    grad_sigma.put(tile.number, first_guide + g, spread[g] * inverse * inverse / 2);
-  }
-  UNROLL for (int a = 0; a < 3; ++a) {
-    const float inverse = metric.inverse_spatial_sigma[a], share = reach[a] * inverse * inverse;
-    grad_spatial_sigma.put(tile.number, tile.head * 3 + a, share * inverse / 2);
+    grad_parameters.term.put(row, first_guide + g, by_sigma[g] * inverse * inverse);
   }
 }

@@ -131,7 +131,7 @@ def enlarged(sample, window, batch):
     """With pictures of some millions of pixels, and a window of this size if the sample has one."""
     shapes, lead = sample.shapes, sample.shapes.get("x") or sample.shapes["guide"]
     rank, ratio = len(lead) - 2, max(max(shape[-1] for shape in shapes.values()) // lead[-1], 1)
-    shapes = (sample := ragged(sample, [{2: 2000, 3: 160}[rank] // ratio] * rank)).shapes
+    shapes = (sample := ragged(sample, [{1: 2**22, 2: 2000, 3: 160}[rank] // ratio] * rank)).shapes
     shapes = {n: (batch, *s[1:]) if n not in ("weight", "bias") else s for n, s in shapes.items()}
     is_free = sample.options.get("padding") == "same" or "size" in sample.options
     if is_free and shapes.keys().isdisjoint(("kernel", "logits")):

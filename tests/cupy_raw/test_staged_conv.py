@@ -73,7 +73,7 @@ LAYERS = {
     ),
     "a spatial sigma": (layer((2, 8, 17, 33), 9, 2, (3, 7), affinity=SPATIAL, shared=True), "tf32"),
     "less padding": (layer((1, 5, 37, 45), 12, 9, 7, padding=(0, 2), dilation=(1, 2)), "float16"),
-    "the widest window": (layer((1, 16, 17, 33), 24, 4, 9, normalize=True, **LAST), "float16"),
+    "a window of 9": (layer((1, 16, 17, 33), 24, 4, 9, normalize=True, **LAST), "float16"),
     "one channel": (layer((3, 1, 16, 33), 1, 1, 3), "bfloat16"),
     "transposed and normalised": (layer((1, 9, 13, 37), 5, 3, 5, normalize=True, **UP), "float16"),
     "transposed with no padding": (
@@ -103,6 +103,29 @@ LAYERS = {
     "a transposed volume": (layer((1, 12, 3, 7, 16), 9, 2, 3, up=2, output_padding=1), "tf32"),
     "a dilated volume": (layer((1, 8, 5, 16, 17), 8, 0, (3, 1, 3), heads=2, dilation=2), "float16"),
     "a border": (layer((1, 16, 12, 30), 16, 3, 3, border="reflect"), "float16"),
+    "a line": (layer((2, 24, 520), 16, 3, 7, masked=True), "float16"),
+    "a dilated line": (layer((1, 12, 1501), 16, 0, 3, dilation=64, **LAST), "tf32"),
+    "a strided line": (layer((2, 16, 1040), 12, 2, 15, stride=4), "float16"),
+    "a transposed line": (layer((1, 16, 333), 8, 0, 4, up=2, padding=1, **LAST), "float16"),
+    "stride 4": (layer((2, 3, 38, 72), 24, 3, 11, stride=4), "tf32"),
+    "stride 3 by 1": (
+        layer((1, 12, 26, 40), 8, 0, (4, 3), stride=(3, 1), dilation=(1, 2)),
+        "float16",
+    ),
+    "transposed by 4": (
+        layer((1, 12, 7, 18), 8, 2, 7, up=4, padding=2, output_padding=1),
+        "float16",
+    ),
+    "transposed by 2 and 3": (layer((1, 9, 9, 19), 8, 0, (3, 5), up=(2, 3), **LAST), "tf32"),
+    "a border of zeros": (layer((1, 8, 13, 32), 8, 3, 5, border="zeros", normalize=True), "tf32"),
+    "an edge, masked": (
+        layer((2, 12, 13, 21), 8, 4, 3, border="edge", dilation=2, masked=True, **LAST),
+        "float16",
+    ),
+    "a border, with K given": (
+        layer((1, 8, 19, 35), 8, 0, 5, border="reflect", stride=2),
+        "float16",
+    ),
 }
 
 
@@ -146,7 +169,7 @@ def test_a_nan_under_the_mask_reaches_nothing(name):
 
 
 @exhaustive
-@pytest.mark.parametrize("name", ["grouped", "strided", "small maps", "a volume"])
+@pytest.mark.parametrize("name", ["grouped", "strided", "small maps", "a volume", "a border"])
 def test_a_nan_stays_in_its_own_item_group_and_window(name):
     def edit(arguments):
         arguments["x"][0, 0, ..., -1, -1] = np.nan
@@ -158,7 +181,7 @@ def test_a_nan_stays_in_its_own_item_group_and_window(name):
 
 @exhaustive
 @pytest.mark.parametrize(
-    ("name", "wrt"), [("upsample", None), ("crf", None), ("the widest window", ())]
+    ("name", "wrt"), [("upsample", None), ("crf", None), ("a window of 9", ())]
 )
 def test_a_layer_is_right_in_the_tiles_of_a_small_card(name, wrt):
     check_layer(name, "machine", capability=86, wrt=wrt)
@@ -184,17 +207,35 @@ def test_what_is_not_finite_reaches_what_it_reaches_in_the_reference(name, opera
     def edit(arguments):
         arguments[operand][0, 1, 4, 16] = arguments[operand][0, 0, -1, -1] = value
 
-    spoiled = ~np.isfinite(check_layer(name, "machine", edit=edit)["y"])
-    assert spoiled.mean() < 0.1
-    assert spoiled.any() or (operand, value) == ("guide", np.inf)
+    reached = ~np.isfinite(check_layer(name, "machine", edit=edit)["y"])
+    assert reached.mean() < 0.1
+    assert reached.any() or (operand, value) == ("guide", np.inf)
 
 
 def test_a_nan_in_the_last_pixel_spares_the_weights_that_never_read_it():
     def edit(arguments):
         arguments["x"][0, 0, -1, -1] = np.nan
 
-    spoiled = np.isnan(check_layer("dense", "machine", edit=edit)["grad_weight"])
-    assert spoiled[0, 0].tolist() == [[0, 0, 0], [0, 1, 1], [0, 1, 1]]
+    reached = np.isnan(check_layer("dense", "machine", edit=edit)["grad_weight"])
+    assert reached[0, 0].tolist() == [[0, 0, 0], [0, 1, 1], [0, 1, 1]]
+
+
+@exhaustive
+def test_a_nan_in_a_lines_last_sample_spares_the_weights_that_never_read_it():
+    def edit(arguments):
+        arguments["x"][0, 0, -1], arguments["mask"][..., -1] = np.nan, 1
+
+    is_nan = np.isnan(check_layer("a line", "machine", edit=edit)["grad_weight"])
+    assert is_nan[0, 0].tolist() == [0, 0, 0, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("border", ["zeros", "edge", "reflect"])
+def test_a_border_is_read_in_place(border):
+    names = {
+        launch.kernel.name for launch in launches(layer((8, 16, 64, 64), 16, 3, 3, border=border))
+    }
+    assert "staged_conv" in names
+    assert "pad" not in names
 
 
 def test_a_given_k_is_ignored_at_absent_taps():
@@ -305,7 +346,7 @@ def test_every_card_has_room_for_the_usual_layers(capability, window, precision)
             "float16",
             90,
         ),
-        ({"options": {"stride": 3}}, "float16", 90),
+        ({"options": {"stride": 4}}, "float16", 90),
         ({"options": {"stride": 2, "dilation": 2}}, "float16", 90),
     ],
 )

@@ -121,6 +121,8 @@ DEVICE void load_matrices(Word (&w)[COUNT], const void* row) {
 #undef LOAD
 }
 
+template <class T> DEVICE void mma(float (&c)[4], const Word (&a)[2], Word b);
+
 // c += a b, for 16 rows and 8 columns, summed along two chunks of 16 bytes (16 halves, 8 Tf32).
 //   a[i]    row g + 8 * (i % 2), word q of chunk i / 2
 //   b0, b1  column g, word q of chunks 0 and 1
@@ -131,9 +133,13 @@ template <class T> DEVICE void mma(float (&c)[4], const Word (&a)[4], Word b0, W
       " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"              \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                      \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (SAME<T, Half>) MMA("m16n8k16", "f16");
-  else if constexpr (SAME<T, BFloat16>) MMA("m16n8k16", "bf16");
-  else MMA("m16n8k8", "tf32");
+  if constexpr (SAME<T, BFloat16>) MMA("m16n8k16", "bf16");
+  else if constexpr (SAME<T, Tf32>) MMA("m16n8k8", "tf32");
+#if __CUDA_ARCH__ >= 800
+  else MMA("m16n8k16", "f16");
+#else  // sm_75 has only the shorter form
+  else mma<T>(c, {a[0], a[1]}, b0), mma<T>(c, {a[2], a[3]}, b1);
+#endif
 #undef MMA
 }
 

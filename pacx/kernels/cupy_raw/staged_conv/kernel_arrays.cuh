@@ -1,10 +1,7 @@
 // K and its gradient in global memory: in scratch of the plan's own, or as the stage is given them.
+// Unlike the views of common/, these are addressed by site, and in 32 bits within an item.
 #pragma once
 #include "lattice.cuh"
-
-#ifndef PLANNED
-constexpr Point PACKING = {1, 1, 1};  // of a given K: tap t lies at t / PACKING
-#endif
 
 // The taps that a block holds at a time: one depth of the window, for a head and a slice of y.
 struct WindowSlice {
@@ -19,37 +16,41 @@ template <class T> struct KernelPlanes {
   Field heads, slices, rows, pitch;
 
   DEVICE int plane() const { return rows * pitch; }
-  DEVICE bool holds(Pixel site) const { return below(site.y, rows) & below(site.x, pitch); }
+  DEVICE bool holds(Pixel site) const {
+    return below(unfolded(site).y, rows) & below(unfolded(site).x, pitch);
+  }
   // The site may lie outside.
   DEVICE T* at(int item, WindowSlice part, int tap, Pixel site) const {
     const int head = item * int(heads) + part.head;
     const int window = VOLUME ? (head * int(slices) + part.slice) * WINDOW.z + part.depth : head;
-    const int offset = tap * plane() + site.y * int(pitch) + site.x;
+    const int offset = tap * plane() + unfolded(site).y * int(pitch) + unfolded(site).x;
     return advanced(data + window * (TAP_COUNT * rows * pitch), offset);
   }
 };
 
-// An array (N, H, *window, *output) with any strides. It may hold anything at absent taps.
-template <class T> struct GivenTaps {
-  T* data;
-  Field item, head, tap[3], stride[3];
+// A stack by output, which may hold anything at absent taps.
+template <class T> struct GivenTaps : Stack<T> {
+  using Stack<T>::data, Stack<T>::item, Stack<T>::head, Stack<T>::tap, Stack<T>::stride;
   Field input_rows, input_columns, output_rows, output_columns;
 
   DEVICE bool is_present(Pixel site, int u, int t) const {
-    return below(pixel_of<UP>(site.y, row_phase(u)), output_rows) &
-           below(pixel_of<STRIDE>(site.y + row_reach(u), row_phase(u)), input_rows) &
-           below(pixel_of<UP>(site.x, column_phase(t)), output_columns) &
-           below(pixel_of<STRIDE>(site.x + column_reach(t), column_phase(t)), input_columns);
+    site = unfolded(site);
+    return below(pixel_of<UP.y>(site.y, row_phase(u)), output_rows) &
+           below(pixel_of<STRIDE.y>(site.y + row_reach(u), row_phase(u)), input_rows) &
+           below(pixel_of<UP.x>(site.x, column_phase(t)), output_columns) &
+           below(pixel_of<STRIDE.x>(site.x + column_reach(t), column_phase(t)), input_columns);
   }
 
   // Where a site's taps start, and from there to tap (u, t) of the site that is so far away.
   DEVICE T* first(int n, WindowSlice part, Pixel site) const {
+    site = unfolded(site);
     return data + (n * item + part.head * head + part.depth / PACKING.z * tap[0] +
-                   part.slice * stride[0] + UP * (site.y * stride[1] + site.x * stride[2]));
+                   part.slice * stride[0] + UP.y * site.y * stride[1] + UP.x * site.x * stride[2]);
   }
   DEVICE int offset(int u, int t, Pixel away = {0, 0}) const {
-    const unsigned output = pixel_of<UP>(away.y, row_phase(u)) * unsigned(stride[1]) +
-                            pixel_of<UP>(away.x, column_phase(t)) * unsigned(stride[2]);
+    away = unfolded(away);
+    const unsigned output = pixel_of<UP.y>(away.y, row_phase(u)) * unsigned(stride[1]) +
+                            pixel_of<UP.x>(away.x, column_phase(t)) * unsigned(stride[2]);
     return u / PACKING.y * int(tap[1]) + t / PACKING.x * int(tap[2]) + output;
   }
 };

@@ -12,15 +12,15 @@ KERNEL kernel_to_planes(Field batch, Field input_slices, GivenTaps<const float> 
 
   const float* first = kernel.first(item, part, {y, x});
   Stored* to = result.at(item, part, 0, {y, x});
-  float values[TAP_COUNT];
-  UNROLL for (int i = 0; i < TAP_COUNT; ++i) {
-    const int u = i / WINDOW.x, t = i % WINDOW.x;
-    const float* from = advanced(first, kernel.offset(u, t));
-    values[i] = kernel.is_present({y, x}, u, t) ? load_global<float>(from) : 0;
-  }
-  UNROLL for (int i = 0; i < TAP_COUNT; ++i) {
-    Stored value;
-    narrow(values[i], value);
-    store_global(advanced(to, result.plane(), i), value);
+  constexpr int AT_ONCE = TAP_COUNT > 81 ? WINDOW.x : TAP_COUNT;  // loads in flight
+  UNROLL for (int done = 0; done < TAP_COUNT; done += AT_ONCE) {
+    Stored values[AT_ONCE];
+    UNROLL for (int i = 0; i < AT_ONCE; ++i) {
+      const Pixel tap = tap_of(done + i);
+      const float* from = advanced(first, kernel.offset(tap.y, tap.x));
+      narrow(kernel.is_present({y, x}, tap.y, tap.x) ? load_global<float>(from) : 0, values[i]);
+    }
+    UNROLL for (int i = 0; i < AT_ONCE; ++i)
+      store_global(advanced(to, result.plane(), done + i), values[i]);
   }
 }

@@ -1,52 +1,64 @@
 // The geometry of the staged convolutions, in which dense, dilated, strided and transposed are one.
 //
-// With a stride of 2, the larger of x and y is cut into sites of 2 x 2 pixels, one of each phase.
-// Otherwise a site is a pixel. A tap joins y's site j to x's site j + reach(tap), and touches one
-// phase. A volume is a stack of slices, and each depth of the window joins two of those.
+// With a stride, the larger of x and y is cut into sites of stride x stride pixels, one of each
+// phase. Otherwise a site is a pixel. A tap joins y's site j to x's site j + reach(tap), in one
+// phase. A volume is a stack of slices, and each depth of the window joins two of those. A line is
+// folded into rows as wide as a block, and a row's halo lies in the rows before and after it.
 //
 // A block's rows are a dilation apart. Its columns come in runs of COLUMN_RUN that are a dilation
 // apart, and so are all adjacent if a run is as long as the dilation. In the block's own
 // coordinates, the next tap is always one row down or one run across: an immediate offset.
 #pragma once
+#include "../common/cells.cuh"
 #include "../common/picture.cuh"
 
 #ifndef PLANNED
-constexpr Point DILATION = {1, 1, 1};
-constexpr Point PAD = {0, 2, 2};  // as in spec/geometry.py
-constexpr int UP = 1, STRIDE = 1;  // of rows and columns; one may be 2, if there is no dilation
-constexpr bool VOLUME = false;
-constexpr int DEPTH_UP = 1, DEPTH_STRIDE = 1;
+constexpr Point DILATION = {1, 1, 1}, PAD = {0, 2, 2};  // as in spec/geometry.py
+constexpr Point UP = {1, 1, 1}, STRIDE = {1, 1, 1};  // along y and x, at most 4 and not dilated
 constexpr int COLUMN_RUN = 1;  // divides the dilation; if less, the block's columns too
 constexpr int BLOCK_ROWS = 16, BLOCK_COLUMNS = 32;  // of sites
 constexpr int BLOCK_ITEMS = 1;  // small pictures lie side by side in a block, 8 columns of each
 #endif
 
-constexpr int PHASES = UP * STRIDE;
+constexpr bool LINE = RANK == 1, VOLUME = RANK == 3;
+constexpr int ROW_PHASES = UP.y * STRIDE.y, COLUMN_PHASES = UP.x * STRIDE.x;
 constexpr int ITEM_COLUMNS = BLOCK_COLUMNS / BLOCK_ITEMS;
+constexpr int COLUMN_RESIDUES = DILATION.x / COLUMN_RUN;  // blocks whose runs interleave
 
-constexpr int reach(int tap, int dilation, int pad) {
-  return (tap * dilation - pad + UP - 1) >> (PHASES - 1);
+// Division that rounds down, for 1 to 4 phases, and its remainder.
+constexpr int site_of(int pixel, int phases) {
+  return phases == 3 ? (pixel - 2 * (pixel < 0)) / 3 : pixel >> phases / 2;
 }
-constexpr int row_reach(int tap) { return reach(tap, DILATION.y, PAD.y); }
-constexpr int column_reach(int tap) { return reach(tap, DILATION.x, PAD.x); }
-constexpr int row_phase(int tap) { return (PAD.y - tap) & (PHASES - 1); }
-constexpr int column_phase(int tap) { return (PAD.x - tap) & (PHASES - 1); }
-
-// Along one axis, a site's pixel in x if FACTOR is STRIDE, or in y if it is UP.
+constexpr int phase_of(int pixel, int phases) { return pixel - phases * site_of(pixel, phases); }
+// Along one axis, a site's pixel in x if FACTOR is the stride, or in y if it is up.
 template <int FACTOR> constexpr int pixel_of(int site, int phase) {
   return FACTOR > 1 ? FACTOR * site + phase : site;
 }
 
+constexpr int row_reach(int u) { return site_of(u * DILATION.y - PAD.y + UP.y - 1, ROW_PHASES); }
+constexpr int column_reach(int t) {
+  return site_of(t * DILATION.x - PAD.x + UP.x - 1, COLUMN_PHASES);
+}
+constexpr int row_phase(int u) { return phase_of(UP.y > 1 ? PAD.y - u : u - PAD.y, ROW_PHASES); }
+constexpr int column_phase(int t) {
+  return phase_of(UP.x > 1 ? PAD.x - t : t - PAD.x, COLUMN_PHASES);
+}
+
 // How many runs right of the first tap's input this tap's lies, and how many rows below.
-constexpr int shift_of(int tap) { return PHASES == 1 ? tap : column_reach(tap) - column_reach(0); }
-constexpr int drop_of(int tap) { return PHASES == 1 ? tap : row_reach(tap) - row_reach(0); }
-// The first of the PHASES adjacent taps that have this shift. It may lie before the window.
+constexpr int shift_of(int t) { return COLUMN_PHASES > 1 ? column_reach(t) - column_reach(0) : t; }
+constexpr int drop_of(int u) { return ROW_PHASES > 1 ? row_reach(u) - row_reach(0) : u; }
+// The first of the COLUMN_PHASES adjacent taps that have this shift. It may lie before the window.
 constexpr int first_tap_at(int shift) {
-  return PHASES * (shift + column_reach(0)) + PAD.x - (UP - 1);
+  return COLUMN_PHASES * (shift + column_reach(0)) + PAD.x - (UP.x - 1);
+}
+
+// Where a site of the folded line, or a pixel with FACTOR to a site, lies in the array's one row.
+template <int FACTOR = 1> DEVICE Pixel unfolded(Pixel p) {
+  return LINE ? Pixel{0, p.y * (FACTOR * COLUMN_RESIDUES * ITEM_COLUMNS) + p.x} : p;
 }
 
 constexpr int SHIFTS = shift_of(WINDOW.x - 1) + 1;
-constexpr int TAP_ROWS = covering(WINDOW.y, PHASES);  // the most that a phase has
+constexpr int TAP_ROWS = covering(WINDOW.y, ROW_PHASES);  // the most that a phase has
 // Of the sites that one row phase of an item's taps reaches.
 constexpr int PATCH_ROWS = BLOCK_ROWS + TAP_ROWS - 1;
 constexpr int PATCH_COLUMNS = ITEM_COLUMNS + (SHIFTS - 1) * COLUMN_RUN;
@@ -62,12 +74,12 @@ constexpr int within_item(unsigned column) { return column - item_at(column) * I
 // The slice of x that a depth of the window reads for a slice of y, and the reverse. It is negative
 // where the tap is fractional.
 DEVICE int input_slice(int output, int tap) {
-  const int scaled = output * DEPTH_STRIDE + tap * DILATION.z - PAD.z;
-  return scaled % DEPTH_UP ? -1 : scaled / DEPTH_UP;
+  const int scaled = output * STRIDE.z + tap * DILATION.z - PAD.z;
+  return scaled % UP.z ? -1 : scaled / UP.z;
 }
 DEVICE int output_slice(int input, int tap) {
-  const int scaled = input * DEPTH_UP - tap * DILATION.z + PAD.z;
-  return scaled % DEPTH_STRIDE ? -1 : scaled / DEPTH_STRIDE;
+  const int scaled = input * UP.z - tap * DILATION.z + PAD.z;
+  return scaled % STRIDE.z ? -1 : scaled / STRIDE.z;
 }
 
 // An array (N, C, z, y, x) with any strides. A picture is one slice.
@@ -82,13 +94,13 @@ struct RowPhase {
   int index, first, count;
 
   DEVICE explicit RowPhase(int index)
-      : index(index), first((PAD.y - index) & (PHASES - 1)),
-        count(covering(WINDOW.y - first, PHASES)) {}
-  DEVICE bool has(int tap_row) const { return tap_row < WINDOW.y / PHASES || tap_row < count; }
-  DEVICE int tap(int tap_row, int tap_column) const {
-    return (first + PHASES * tap_row) * WINDOW.x + tap_column;
+      : index(index), first(phase_of(UP.y > 1 ? PAD.y - index : PAD.y + index, ROW_PHASES)),
+        count(covering(WINDOW.y - first, ROW_PHASES)) {}
+  DEVICE bool has(int u) const { return u < WINDOW.y / ROW_PHASES || u < count; }
+  DEVICE int tap(int u, int t) const { return (first + ROW_PHASES * u) * WINDOW.x + t; }
+  DEVICE int rows_before() const {  // in the packed weights
+    return first * (WINDOW.y / ROW_PHASES) + min(first, WINDOW.y % ROW_PHASES);
   }
-  DEVICE int rows_before() const { return index ? WINDOW.y - count : 0; }
 };
 
 struct Blocks {
@@ -102,7 +114,7 @@ struct Block {
   Pixel corner;
 
   DEVICE Block(const Blocks& blocks, unsigned number) {
-    constexpr unsigned RUNS = DILATION.x / COLUMN_RUN, RESIDUES = DILATION.y;
+    constexpr unsigned RUNS = COLUMN_RESIDUES, RESIDUES = DILATION.y;
     const auto take = [&](unsigned radix) {
       const unsigned digit = number % radix;
       number /= radix;
@@ -121,8 +133,8 @@ struct Block {
     return {corner.y + row * DILATION.y, corner.x + spread(within_item(column))};
   }
   // Of a block of y's sites: the first row of x that a phase reads, and of y that it serves.
-  DEVICE int top_input(const RowPhase& phase) const {
-    return pixel_of<STRIDE>(corner.y + row_reach(phase.first), phase.index);
+  DEVICE int top_input(RowPhase phase) const {
+    return pixel_of<STRIDE.y>(corner.y + row_reach(phase.first), phase.index);
   }
-  DEVICE int top_output(const RowPhase& phase) const { return pixel_of<UP>(corner.y, phase.index); }
+  DEVICE int top_output(RowPhase phase) const { return pixel_of<UP.y>(corner.y, phase.index); }
 };

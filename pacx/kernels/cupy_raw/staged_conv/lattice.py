@@ -25,40 +25,30 @@ BY_ELEMENTS, BY_ROWS = 0, 1  # the other kinds of access are bytes of adjacent c
 class Lattice(NamedTuple):
     """A block of sites, and how the taps spread it. It knows no picture's size."""
 
-    axes: tuple[Axis, ...]
-    run: int
-    rows: int
-    columns: int
+    axes: tuple[Axis, ...]  # all three
+    rank: int
+    run: int = 1
+    rows: int = 0
+    columns: int = 0
     items: int = 1
 
     @classmethod
     def choices(cls, geometry: Geometry, shortest_run: int) -> Iterator[Lattice]:
-        axes = tuple([axis._replace(input=0, output=0) for axis in geometry.axes])
-        down, across = (axis.dilation for axis in axes[-2:])
+        axes = tuple([axis._replace(input=0, output=0) for axis in geometry.lifted().axes])
+        rank, (_, down, across) = len(geometry.axes), (axis.dilation for axis in axes)
         runs = [run for run in (4, 8, 16) if shortest_run <= run < across and across % run == 0]
         runs += [across] * (across <= LONGEST_RUN)
         for run, rows, columns in product(runs, (4, 8, 16), (32, 16, 64)):
             is_short = rows <= 8 or rows * down <= TALLEST
-            if is_short and (columns == run or columns * across // run <= WIDEST):
-                yield cls(axes, run, rows, columns)
-                if run == across and rows <= 8:
-                    yield cls(axes, run, rows, columns, columns // ITEM_COLUMNS)
+            if is_short and (columns == run or columns * across // run <= WIDEST or rank == 1):
+                yield cls(axes, rank, run, rows, columns)
+                if run == across and rows <= 8 and rank > 1:
+                    yield cls(axes, rank, run, rows, columns, columns // ITEM_COLUMNS)
 
     @property
-    def window(self) -> Shape:
-        return self.axes[-2].window, self.axes[-1].window
-
-    @property
-    def depths(self) -> int:
-        return prod(axis.window for axis in self.axes[:-2])
-
-    @property
-    def up(self) -> int:
-        return self.axes[-1].up
-
-    @property
-    def stride(self) -> int:
-        return self.axes[-1].stride
+    def phases(self) -> int:
+        """Of the rows."""
+        return self.axes[1].up * self.axes[1].stride
 
     @property
     def sites(self) -> int:
@@ -67,36 +57,29 @@ class Lattice(NamedTuple):
     @property
     def taps(self) -> int:
         """Of one depth of the window."""
-        return prod(self.window)
+        return self.axes[1].window * self.axes[2].window
 
     @property
     def tap_rows(self) -> int:
         """The most that a phase has."""
-        return ceil_div(self.window[0], self.up * self.stride)
+        return ceil_div(self.axes[1].window, self.phases)
 
-    def reach(self, axis: int, tap: int) -> int:
-        """From a site of y to the site of x that the tap reads, along the rows (-2) or columns."""
-        _, _, _, stride, dilation, pad, up = self.axes[axis]
-        return (tap * dilation - pad + up - 1) // (up * stride)
+    def own(self, access: Access, of_y: bool = False) -> Patch:
+        return self._patch(access, self.rows, self.columns // self.items, 0, of_y)
 
-    def shifts(self, axis: int) -> int:
-        """How many rows or columns of sites the taps of one site reach."""
-        span = self.reach(axis, self.window[axis] - 1) - self.reach(axis, 0)
-        return span // self.axes[axis].dilation + 1
-
-    def own(self, access: Access, factor: int) -> Patch:
-        return self._patch(access, self.rows, self.columns // self.items, 0, factor)
-
-    def haloed(self, access: Access, factor: int, of_y: bool = False) -> Patch:
+    def haloed(self, access: Access, of_y: bool = False) -> Patch:
         """The sites of x that one row phase reads, or those of y that read it."""
-        columns = self.columns // self.items + (self.shifts(-1) - 1) * self.run
-        first = -self.reach(-1, self.window[1] - 1) if of_y else self.reach(-1, 0)
-        return self._patch(access, self.rows + self.tap_rows - 1, columns, first, factor)
+        across = self.axes[2]
+        columns = self.columns // self.items + (shifts(across) - 1) * self.run
+        first = -reach(across, across.window - 1) if of_y else reach(across, 0)
+        return self._patch(access, self.rows + self.tap_rows - 1, columns, first, of_y)
 
-    def _patch(self, access: Access, rows: int, columns: int, first: int, factor: int) -> Patch:
-        spacing, sites = self.axes[-1].dilation // self.run, access.length // factor
+    def _patch(self, access: Access, rows: int, columns: int, first: int, of_y: bool) -> Patch:
+        factor = self.axes[2].up if of_y else self.axes[2].stride
+        spacing, sites = self.axes[2].dilation // self.run, access.length // factor
         if access.kind == BY_ROWS:
-            if self.items > 1 or (spacing > 1 and (self.run % sites or first % sites)):
+            is_split = spacing > 1 and (self.run % sites or first % sites)
+            if self.items > 1 or is_split or access.length % factor:
                 access = access._replace(kind=BY_ELEMENTS)
             else:
                 columns = rounded_up(first % sites + columns, sites)
@@ -104,30 +87,36 @@ class Lattice(NamedTuple):
 
     def blocks(self, size: Shape) -> Shape:
         """The `Blocks` that cover a batch of sites, `(N, slices, rows, columns)`."""
-        residues, runs = self.axes[-2].dilation, self.axes[-1].dilation // self.run
-        down = ceil_div(size[2], self.rows * residues) * residues
-        return *size[:2], down, ceil_div(size[3], self.columns // self.items * runs) * runs
+        residues, runs = self.axes[1].dilation, self.axes[2].dilation // self.run
+        rows, spans = size[2], ceil_div(size[3], self.columns // self.items * runs)
+        if self.rank == 1:
+            rows, spans = spans, 1
+        return *size[:2], ceil_div(rows, self.rows * residues) * residues, spans * runs
 
     def count(self, size: Shape) -> int:
         batch, *rest = self.blocks(size)
         return ceil_div(batch, self.items) * prod(rest)
 
     def constants(self) -> dict[str, int | Triple]:
-        axes = Geometry(self.axes).lifted().axes
+        fields = ("window", "dilation", "pad", "up", "stride")
         return {
-            "WINDOW": tuple([axis.window for axis in axes]),
-            "DILATION": tuple([axis.dilation for axis in axes]),
-            "PAD": tuple([axis.pad for axis in axes]),
-            "UP": self.up,
-            "STRIDE": self.stride,
-            "VOLUME": len(self.axes) == 3,
-            "DEPTH_UP": axes[0].up,
-            "DEPTH_STRIDE": axes[0].stride,
+            **{name.upper(): tuple([getattr(a, name) for a in self.axes]) for name in fields},
+            "RANK": self.rank,
             "COLUMN_RUN": self.run,
             "BLOCK_ROWS": self.rows,
             "BLOCK_COLUMNS": self.columns,
             "BLOCK_ITEMS": self.items,
         }
+
+
+def reach(axis: Axis, tap: int) -> int:
+    """From a site of y to the site of x that the tap reads."""
+    return (tap * axis.dilation - axis.pad + axis.up - 1) // (axis.up * axis.stride)
+
+
+def shifts(axis: Axis) -> int:
+    """How many rows or columns of sites the taps of one site reach."""
+    return (reach(axis, axis.window - 1) - reach(axis, 0)) // axis.dilation + 1
 
 
 class Access(NamedTuple):
@@ -203,16 +192,15 @@ class Patch(NamedTuple):
             shares = ceil_div(pixels, WARP * self.access.length)
             pixels = shares * rounded_up(ceil_div(pixels, shares), WARP)
         skew = 64 if vectors * phases <= 2 else 32 if vectors * phases <= 4 else 16
-        return (
-            phases * (rounded_up(pixels // phases * VECTOR_BYTES, 128) + 64 * (phases - 1)) + skew
-        )
+        phase = rounded_up(pixels // phases, 8) + ceil_div(8, phases) % 8
+        return phases * phase * VECTOR_BYTES + skew
 
     def bytes(self, vectors: int) -> int:
         return vectors * self.plane_bytes(vectors)
 
     def moving(self, vectors: int, is_load: bool = True) -> Work:
         """Between global and shared memory."""
-        (kind, item), columns = self.access, self.columns
+        (kind, item), length, columns = self.access, self.access.length, self.columns
         if kind <= BY_ROWS and columns % STRIP + (kind == BY_ROWS) * (columns // self.phases % 32):
             columns = rounded_up(columns, SECTOR_BYTES // item) + SECTOR_BYTES // item // 2
         lines = max(self.spacing * item / 4, 1)  # that a warp's elements touch
@@ -224,10 +212,7 @@ class Patch(NamedTuple):
         elif item == 4 and is_load:
             wavefronts, instructions = 16, 20
         else:
-            wavefronts, instructions = (
-                (lines + 0.5) * self.access.length + 4,
-                4 * self.access.length,
-            )
+            wavefronts, instructions = (lines + 0.5) * length + 4, 4 * length
         warp_vectors = self.pixels * vectors / WARP
         return Work(
             wavefronts=warp_vectors * wavefronts,

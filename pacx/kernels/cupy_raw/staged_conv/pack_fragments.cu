@@ -10,7 +10,7 @@
 
 #ifndef PLANNED
 constexpr Point WINDOW = {1, 5, 5};
-constexpr int PHASES = 1, FIRST_PHASE = 0;  // how many the rows of taps have, and the first row's
+constexpr int PHASES = 1;  // of the rows of taps. They are packed in the order of their first rows
 #endif
 
 // A group's channels on one side of the product: `runs` of `length`, each cut into pieces.
@@ -24,9 +24,8 @@ struct Packing {
   Field fragments, vectors, last_vectors, width;
 };
 
-KERNEL pack_fragments(Packing shape, const float* weight, Operand* packed) {
-  constexpr int PER_WORD = 4 / sizeof(Operand), MOST_TAPS = 81;
-  const int taps = WINDOW.y * WINDOW.x;
+KERNEL pack_fragments(Packing shape, const float* __restrict__ weight, Operand* packed) {
+  constexpr int PER_WORD = 4 / sizeof(Operand), TAPS = WINDOW.y * WINDOW.x;
   const Side &result = shape.result, &summed = shape.summed;
   const int words = shape.vectors * shape.fragments, tap_size = words * WARP * PER_WORD;
   Index rest = block_index() * THREADS + threadIdx.x;
@@ -34,7 +33,7 @@ KERNEL pack_fragments(Packing shape, const float* weight, Operand* packed) {
   const Index window = rest;
   const int depth = take(rest, WINDOW.z), summed_run = take(rest, summed.runs);
   const int piece = take(rest, result.pieces), result_run = take(rest, result.runs);
-  Operand* to = packed + window * Index(summed.pieces) * taps * tap_size + element;
+  Operand* to = packed + window * Index(summed.pieces) * TAPS * tap_size + element;
   if (rest >= Index(shape.groups)) {  // warps read one tap beyond the last
     if (rest == Index(shape.groups) && !(slab | depth | summed_run | piece | result_run)) *to = {};
     return;
@@ -47,16 +46,14 @@ KERNEL pack_fragments(Packing shape, const float* weight, Operand* packed) {
   const int column = (piece * int(shape.fragments) + word / vectors) * 8 + lane / 4;
   const int row = ((slab * int(shape.vectors) + word % vectors) * 4 + lane % 4) * PER_WORD + half;
   const bool is_present = column < int(result.length) && row < int(summed.length);
-  const Index source = rest * Index(shape.group_stride) + depth * taps +
+  const Index source = rest * Index(shape.group_stride) + depth * TAPS +
                        (result_run * Index(result.length) + column) * Index(result.stride) +
                        (summed_run * Index(summed.length) + row) * Index(summed.stride);
-  float values[MOST_TAPS];
-  UNROLL for (int i = 0; i < taps; ++i) values[i] = is_present ? weight[source + i] : 0;
-  UNROLL for (int i = 0; i < taps; ++i) {
-    const int u = i / WINDOW.x, t = i % WINDOW.x;
-    const int count = (WINDOW.y - u % PHASES + PHASES - 1) / PHASES;  // the rows of u's phase
-    const int before = (FIRST_PHASE + u) % PHASES ? WINDOW.y - count : 0;
+  UNROLL for (int i = 0; i < TAPS; ++i) {
+    const int u = i / WINDOW.x, t = i % WINDOW.x, first = u % PHASES;
+    const int count = (WINDOW.y - first + PHASES - 1) / PHASES;  // the rows of u's phase
+    const int before = first * (WINDOW.y / PHASES) + min(first, WINDOW.y % PHASES);
     const Index step = (before * Index(summed.pieces) + slab * count) * WINDOW.x + t * count;
-    narrow(values[i], to[(step + u / PHASES) * tap_size]);
+    narrow(is_present ? weight[source + i] : 0, to[(step + u / PHASES) * tap_size]);
   }
 }

@@ -1,12 +1,14 @@
 // A patch of a picture as it lies in shared memory, and the region of the picture that it mirrors.
 //
 // A patch is [vector][column phase][item][row][site], where a vector is 16 bytes of one pixel's
-// channels. Eight adjacent sites are then a matrix that ldmatrix reads with no conflict.
+// channels. Eight adjacent sites are then a matrix that ldmatrix reads with no conflict. The
+// patch of common/picture_patch.cuh has no phases, and keeps a contiguous array's channels apart.
 #pragma once
 #include "lattice.cuh"
 
 #ifndef PLANNED
 constexpr bool MASKED = false;
+constexpr Point MARGIN = {0, 0, 0};  // a BORDER this wide counts as part of x, and PAD is zero
 #endif
 
 using PixelVector = Packet<Word, 4>;
@@ -15,14 +17,17 @@ constexpr int PIXEL_BYTES = sizeof(PixelVector);
 // How a patch meets an array. 2, 4, 8 or 16 says that so many bytes of channels move at once.
 constexpr int BY_ELEMENTS = 0;  // with any strides
 constexpr int BY_ROWS = 1;      // by aligned vectors along a row of one channel
+constexpr bool OF_X = false, OF_Y = true;  // whose pixels a patch has. The guide's are x's
 
 // Each item has HEIGHT rows of WIDTH sites, the first of which is FIRST sites right of the block's
-// corner. With a FACTOR of 2 a site has two columns, and the patch holds every other row.
-template <class T, int ACCESS_KIND, int MOST_VECTORS, int HEIGHT, int WIDTH, int FIRST, int FACTOR>
+// corner. A site has FACTOR columns, and the patch holds one row phase.
+template <class T, int ACCESS_KIND, int MOST_VECTORS, int HEIGHT, int WIDTH, int FIRST, bool SIDE>
 struct Patch {
   using Element = T;
   static constexpr int ACCESS = ACCESS_KIND, LENGTH = PIXEL_BYTES / sizeof(T);
-  static constexpr int COLUMN_PHASES = FACTOR, ROW_STEP = DILATION.y * FACTOR;
+  static constexpr int FACTOR = SIDE == OF_Y ? UP.x : STRIDE.x;
+  static constexpr int ROW_STEP = DILATION.y * (SIDE == OF_Y ? UP.y : STRIDE.y);
+  static constexpr bool HAS_BORDER = SIDE == OF_X && BORDER != ABSENT;
 
   // BY_ROWS, it is widened on both sides to whole vectors of the picture's rows.
   static constexpr int ALIGNMENT = ACCESS == BY_ROWS ? LENGTH / FACTOR : 1;
@@ -37,7 +42,8 @@ struct Patch {
 
   // In bytes. Phases and planes are skewed, so that what a warp writes lies in different banks.
   static constexpr int ROW = PITCH * PIXEL_BYTES;
-  static constexpr int PHASE = rounded_up(PADDED / FACTOR * PIXEL_BYTES, 128) + 64 * (FACTOR - 1);
+  static constexpr int PHASE =
+      rounded_up(PADDED / FACTOR * PIXEL_BYTES, 128) + covering(8, FACTOR) % 8 * PIXEL_BYTES;
   static constexpr int PIECES = MOST_VECTORS * FACTOR;
   static constexpr int SKEW = PIECES <= 2 ? 64 : PIECES <= 4 ? 32 : 16;
   static constexpr int PLANE = FACTOR * PHASE + SKEW;
@@ -55,15 +61,23 @@ struct Patch {
   }
 };
 
+// The pixel that a position in the picture with its border reads. It may lie outside.
+DEVICE int source_of(int position, int margin, int last) {
+  const int p = position - margin;
+  if (BORDER == REFLECT) return min(max(p, -p), 2 * last - p);
+  return BORDER == EDGE ? max(min(p, last), 0) : p;
+}
+
 // The pixels of an array that a patch P mirrors, from row `top` of a slice, and from some channel.
 template <class P, class T> struct Region {
+  static constexpr bool BORDERED = P::HAS_BORDER && SAME<T, const T>;  // grad_x holds its border
   const Volume<T>& volume;
   T* data;
   Pixel corner;
   int items;
 
   DEVICE Region(const Volume<T>& volume, const Block& block, int slice, int top, int channel)
-      : volume(volume), corner{top, P::COLUMN_PHASES * (block.corner.x + P::LEFT)},
+      : volume(volume), corner{top, P::FACTOR * (block.corner.x + P::LEFT)},
         items(block.items) {
     const int first = channel * (P::ACCESS > BY_ROWS ? 1 : int(volume.channel));
     data = advanced(volume.data + block.item * volume.item, first + slice * int(volume.slice));
@@ -75,7 +89,9 @@ template <class P, class T> struct Region {
   };
 
   DEVICE Spot find(unsigned item, unsigned row, unsigned column) const {
-    const Pixel p = {corner.y + int(row) * P::ROW_STEP, corner.x + spread(column)};
+    Pixel p = unfolded<P::FACTOR>({corner.y + int(row) * P::ROW_STEP, corner.x + spread(column)});
+    if (BORDERED) p.y = source_of(p.y, MARGIN.y, volume.rows - 1);
+    if (BORDERED) p.x = source_of(p.x, MARGIN.x, volume.columns - 1);
     const bool has_column = below(p.x, volume.columns) & (int(item) < items);
     const unsigned offset = p.y * unsigned(volume.row) + p.x * unsigned(volume.column);
     return {offset + item * unsigned(volume.item), has_column,

@@ -2,72 +2,62 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from functools import cached_property
 from math import gcd, prod
 
 from pacx.kernels.cupy_raw.adapt_tiled.guide import TunedGuide
 from pacx.kernels.cupy_raw.common import affinity
-from pacx.kernels.cupy_raw.common.picture_tiles import ROW_ALIGNMENT
-from pacx.kernels.cupy_raw.common.pictures import LARGEST_WINDOW, OLDEST_CAPABILITY, rounded_up
+from pacx.kernels.cupy_raw.common.picture_tiles import ROW_ALIGNMENT, folded_afterwards
+from pacx.kernels.cupy_raw.common.pictures import OLDEST_CAPABILITY, rounded_up
 from pacx.kernels.cupy_raw.general.conv import MAX_COPY_ELEMENTS, operand_type
-from pacx.kernels.cupy_raw.plan.arguments import NamedLayout, lift, pointer
+from pacx.kernels.cupy_raw.plan.arguments import ABSENT, NamedLayout, View, lift, pointer
 from pacx.kernels.cupy_raw.plan.builder import MAX_32_BIT_SIZE, Builder
-from pacx.kernels.cupy_raw.plan.schedule import (
-    ITEM_BYTES,
-    THREADS,
-    WARP,
-    Argument,
-    Constants,
-    ceil_div,
-)
+from pacx.kernels.cupy_raw.plan.schedule import THREADS, WARP, Argument, Constants, ceil_div
 from pacx.kernels.cupy_raw.plan.variant import Needs, Variant, needs_float32
 from pacx.kernels.cupy_raw.staged_conv import tilings
-from pacx.kernels.cupy_raw.staged_conv.lattice import FRAGMENT_CHANNELS, Access, Lattice
+from pacx.kernels.cupy_raw.staged_conv.lattice import BY_ROWS, FRAGMENT_CHANNELS, Access, Lattice
 from pacx.kernels.cupy_raw.staged_conv.samples import SAMPLES
 from pacx.kernels.cupy_raw.staged_conv.tilings import Layer, Tiling
 from pacx.kernels.cupy_raw.support.plan import grad_bias
-from pacx.spec.geometry import Axis, Shape
+from pacx.spec.geometry import BORDERS, Axis, Shape
 
 LARGEST_DILATION = 1024
-FEWEST_HEAD_CHANNELS = 4  # a block reads K anew for each head
+LARGEST_WINDOW = 16  # the weight's gradient has a warp for each column of taps
 RUN_PRODUCTS = 4096  # in one sum on tensor cores, which then drifts by about 1e-4 at most
 FEW_COPIES = 8  # of the weight's gradient: see sum_weight_copies.cu
-PATCH_MARGIN = 48  # no patch spans more rows, for each unit of dilation
+PATCH_ROWS = 32  # no patch has more
 # Blocks that are emptier than this lose to the general kernels, which fill theirs from the batch.
-LEAST_FILL = 0.125
+LEAST_FILL = {1: 0.5, 2: 0.125, 3: 0.125}  # by the number of axes
 # Of the largest card of each kind. No device is asked, so that bits depend only on the kind.
-MULTIPROCESSORS = {80: 108, 86: 84, 89: 142, 90: 132, 100: 148, 120: 170}
+MULTIPROCESSORS = {75: 72, 80: 108, 86: 84, 89: 142, 90: 132, 100: 148, 120: 170}
 
 
 def needs(builder: Builder) -> Needs:
     problem, geometry = builder.problem, builder.problem.geometry
     yield from needs_float32(builder, OLDEST_CAPABILITY)
     yield operand_type(builder) != builder.real, "a half type, or TF32"
-    yield builder.rank > 1, "two or three spatial axes"
-    yield geometry.border == "absent", 'the border "absent"'
-    yield max(geometry.window) <= LARGEST_WINDOW, f"a window of at most {LARGEST_WINDOW}"
     axes = geometry.axes[-2:]
-    is_served = len({(axis.stride, axis.up) for axis in axes}) == 1 and all(map(_serves_axis, axes))
-    yield is_served, "stride 1, or stride 2 with no dilation"
-    has_wide_heads = (
-        problem.heads == 1 or problem.in_channels >= FEWEST_HEAD_CHANNELS * problem.heads
-    )
-    yield has_wide_heads, f"{FEWEST_HEAD_CHANNELS} channels a head or more"
+    if geometry.border != "absent":
+        is_met = builder.rank == 2 and all(axis.pad < axis.input for axis in axes)
+        yield is_met, "two axes that are longer than their border, or else a padded copy"
+    yield max(geometry.window) <= LARGEST_WINDOW, f"a window of at most {LARGEST_WINDOW}"
+    yield all(map(_serves_axis, axes)), "a stride of at most 4 and the window, with no dilation"
+    head_channels = problem.in_channels // problem.heads
+    yield problem.heads == 1 or head_channels >= 4, "4 channels a head or more"  # each reads K anew
     if "kernel" not in builder.arrays:
-        yield (
-            builder.rank == 2 and axes[0].stride == 1,
-            "two axes and no stride, or else a stored K",
-        )
+        is_met = builder.rank == 2 and all(axis.stride == 1 for axis in axes)
+        yield is_met, "two axes and no stride, or else a stored K"
         yield from TunedGuide.needs(builder)
     conv = StagedConv(builder)
     yield conv.has_small_items(), "items of at most 2^30 elements"
     yield all(conv.tilings()), "tiles that fit in shared memory"
-    yield conv.fills_tiles(), "pictures that fill an eighth of their tiles"
+    yield conv.fills_tiles(), "pictures that fill more of their tiles"
 
 
 def _serves_axis(axis: Axis) -> bool:
     if axis.up * axis.stride > 1:
-        return (axis.up * axis.stride, axis.dilation) == (2, 1) and axis.window > 1
+        return axis.up * axis.stride <= min(axis.window, 4) and axis.dilation == 1
     return max(axis.dilation, abs(axis.pad) // axis.window) <= LARGEST_DILATION
 
 
@@ -81,6 +71,14 @@ class StagedConv:
         """It launches nothing yet."""
         self.builder, problem = builder, builder.problem
         self.geometry, self.batch = problem.geometry, problem.batch
+        # A border counts as part of x, which then needs no padding. Patches read it in place.
+        self.is_bordered = problem.geometry.border != "absent"
+        self.margin = lift(tuple([a.pad * self.is_bordered for a in self.geometry.axes]), 0)
+        if self.is_bordered:
+            whole = [a._replace(input=a.input + 2 * a.pad, pad=0) for a in self.geometry.axes]
+            self.geometry = self.geometry._replace(axes=tuple(whole))
+        packing, border = lift(builder.stage.packing, 1), BORDERS.index(self.geometry.border)
+        self.index_map: Constants = {"PACKING": packing, "BORDER": border}
         self.groups, self.heads = problem.options.groups, problem.heads
         self.inputs = problem.in_channels // self.groups
         self.outputs = problem.out_channels // self.groups
@@ -88,7 +86,7 @@ class StagedConv:
         self.operand = operand_type(builder)
         self.guide = None if "kernel" in builder.arrays else TunedGuide(builder)
         self.wants_kernel = bool(builder.wanted - {"x", "weight", "bias"})
-        self.x = Access.to(builder, "x", self.segment)
+        self.x = Access.to(builder, "x", self.segment, by_rows=not self.is_bordered)
         self.y = Access.to(builder, "y" if builder.is_forward else "grad_y", self.outputs)
 
         # (N, slices, rows, columns)
@@ -106,12 +104,13 @@ class StagedConv:
         *_, height, width = map(max, self.x_sites, self.y_sites)
         spans = [self.geometry.taps * height * rounded_up(width, ROW_ALIGNMENT)]
         spans += [4 * builder.arrays["weight"].size]
-        margin = PATCH_MARGIN * self.geometry.axes[-2].dilation
+        down = self.geometry.lifted().axes[1]
+        margin = PATCH_ROWS * down.dilation * down.stride * down.up
         for name, array in builder.arrays.items():
             if name.removeprefix("grad_") in ("x", "y", "guide", "mask", "kernel"):
                 batch, *outer, rows, columns = array.shape
                 items = min(batch, 8) if width <= 64 else 1  # that may share a block
-                shape = (items, *outer, rows + margin * (rows > 1), columns)
+                shape = (items, *outer, rows + margin * (min(rows, builder.rank) > 1), columns)
                 spans.append(array._replace(shape=shape).span)
         return max(spans) <= MAX_32_BIT_SIZE
 
@@ -124,7 +123,7 @@ class StagedConv:
         blocks = [(t.lattice.count(self.y_sites), t) for t in self.tilings() if t]
         stacks = self.batch * self.heads * self.y_sites[1] * self.geometry.taps
         return all(
-            prod(self.y_sites) >= LEAST_FILL * count * tiling.lattice.sites
+            prod(self.y_sites) >= LEAST_FILL[self.builder.rank] * count * tiling.lattice.sites
             and max(count, stacks) * tiling.shares <= MAX_32_BIT_SIZE
             for count, tiling in blocks
         )
@@ -132,39 +131,35 @@ class StagedConv:
     def forward(self) -> None:
         builder, tiling = self.builder, self._forward
         assert tiling
-        guide: Argument = _volume(builder, "") * 2 + affinity.by_value(1)
-        constants: Constants = dict.fromkeys(("NORMALIZE", "SCALED"), 0)
-        kernel = None
-        if tiling is self._fused:
-            guide, constants = self._staged_guide()
-        elif self.guide:
-            kernel = self.guide.adapt(builder.stored)
+        is_fused = tiling is self._fused
+        kernel = self.guide.adapt(builder.stored) if self.guide and not is_fused else None
+        guide = self._staged_guide() if is_fused else _volume(ABSENT) * 2 + affinity.by_value(1)
         sides = (1, self.outputs, self.output_stride), self._input_side
         packed = self._pack(tiling, tilings.FORWARD_SLAB, *sides)
-        arguments = [tiling.lattice.blocks(self.y_sites), _volume(builder, "x")]
-        arguments += [_volume(builder, "mask"), guide, self._planes(kernel)]
-        arguments += [self._given(builder.arrays.get("kernel")), packed]
-        arguments += [pointer(builder.arrays.get("bias")), _volume(builder, "y")]
+        arguments = [tiling.lattice.blocks(self.y_sites), *self._volumes("x", "mask"), guide]
+        arguments += [self._planes(kernel), self._given(builder.arrays.get("kernel")), packed]
+        arguments += [pointer(builder.arrays.get("bias")), *self._volumes("y")]
+        constants = {
+            "IS_GIVEN": not self.guide,
+            "NORMALIZE": is_fused and builder.problem.options.normalize,
+            "SCALED": is_fused and not affinity.has_moderate_sigma(builder),
+        }
         grid = (tiling.lattice.count(self.y_sites), tiling.shares)
-        self._launch(
-            "staged_conv", tiling, grid, arguments, {**constants, "IS_GIVEN": not self.guide}
-        )
+        self._launch("staged_conv", tiling, grid, arguments, constants)
 
-    def _staged_guide(self) -> tuple[Argument, Constants]:
-        """The `StagedGuide` of `staged_gaussian.cuh`, and its constants."""
-        builder, guide = self.builder, self.builder.arrays["guide"]
-        neighbours = centers = _volume(builder, "guide")
+    def _staged_guide(self) -> Argument:
+        """The `StagedGuide` of `staged_gaussian.cuh`."""
+        guide = self.builder.view("guide")
+        neighbours = guide
         if self.geometry.transposed:
             # A tap that reads input i sees the guide at `2 * i + pad - middle`.
-            rows, columns = guide.strides[2:]
-            down, across = (axis.pad - axis.middle for axis in self.geometry.axes)
-            first = guide.address(down * rows + across * columns)
-            neighbours = (first, *centers[1:3], 2 * rows, 2 * columns, *self.geometry.input, 0, 1)
-        constants = {
-            "NORMALIZE": builder.problem.options.normalize,
-            "SCALED": not affinity.has_moderate_sigma(builder),
-        }
-        return (*neighbours, *centers, *affinity.parameter(builder, "sigma")), constants
+            lags = [axis.pad - axis.middle for axis in self.geometry.axes]
+            neighbours = guide._replace(
+                offset=lags[0] * guide.space[1] + lags[1] * guide.space[2],
+                space=tuple([2 * stride for stride in guide.space]),
+                size=lift(self.geometry.input, 1),
+            )
+        return *_volume(neighbours), *_volume(guide), *affinity.parameter(self.builder, "sigma")
 
     def backward(self) -> None:
         builder = self.builder
@@ -180,16 +175,11 @@ class StagedConv:
 
         assert self._grad_input
         shares = self._grad_input.shares
-        if self.guide:
-            result = self._stack("slopes", self.x_sites, self._slope_dtype(shares))
-        else:
-            result = builder.arrays["grad_kernel"]
-        copies = result
+        copies = result = self._slopes(self.guide) if self.guide else builder.arrays["grad_kernel"]
         if shares > 1:
-            copies = builder.scratch(
-                "copies of grad_K", (shares * result.shape[0], *result.shape[1:])
-            )
-            copies = copies._replace(strides=(result.size // result.shape[0], *result.strides[1:]))
+            batch, *item = result.shape
+            copies = builder.scratch("copies of grad_K", (shares * batch, *item))
+            copies = copies._replace(strides=(prod(item), *result.strides[1:]))
         # Absent taps have no writer, and only a K between two stages may keep them unwritten.
         if not self.guide and (shares > 1 or not builder.stage.packing):
             builder.zero(copies)
@@ -197,17 +187,15 @@ class StagedConv:
         if shares > 1:
             builder.total(copies, result)
         if self.guide:
-            self.guide.backward(result, by_input=True, kernel=kernel)
+            self.guide.backward(result, by_input=not self.is_bordered, kernel=kernel)
 
-    @property
-    def _times_kernel(self) -> bool:
-        return self.guide is not None and not self.guide.takes_plain_gradient
-
-    def _slope_dtype(self, copies: int) -> str:
-        """bfloat16 has the range for slopes. Those of a normalised K are yet to cancel."""
-        assert self.guide
-        is_final = self._times_kernel and not self.guide.needs_kernel_again and copies == 1
-        return "bfloat16" if is_final and self.builder.stored == "bfloat16" else "float32"
+    def _slopes(self, guide: TunedGuide) -> NamedLayout:
+        """bfloat16 has the range for slopes, unless they are yet to be added up or to cancel."""
+        assert self._grad_input
+        is_final = not (guide.takes_plain_gradient or guide.needs_kernel_again)
+        is_short = is_final and self._grad_input.shares == 1 and self.builder.stored == "bfloat16"
+        sites = self.y_sites if self.is_bordered else self.x_sites
+        return self._stack("slopes", sites, "bfloat16" if is_short else "float32")
 
     @property
     def _input_side(self) -> Shape:
@@ -232,14 +220,11 @@ class StagedConv:
         builder, problem, options = self.builder, self.builder.problem, self.builder.problem.options
         extras = ("mask", "output_mask", "center", "logits", "spatial_sigma")
         is_plain = options.affinity == "gaussian" and self.heads == 1 and not builder.has(*extras)
-        lags = [axis.pad - axis.middle * axis.dilation for axis in self.geometry.axes]
-        lies_in_guide = min(lags) >= 0 if options.transposed else max(lags) <= 0
-        if not (self.guide and is_plain and lies_in_guide) or (
-            options.transposed and options.normalize
-        ):
+        if not (self.guide and is_plain) or (options.transposed and options.normalize):
             return None
         guides = problem.guide_channels
-        guide = Access.to(builder, "guide", guides, by_rows=not options.transposed)
+        by_rows = not (options.transposed or self.is_bordered)
+        guide = Access.to(builder, "guide", guides, by_rows)
         layer = self._layer(guide.shortest_run(guides))
         return tilings.choose(tilings.forward, layer, self.y_sites, guides, guide)
 
@@ -256,7 +241,11 @@ class StagedConv:
 
     @cached_property
     def _grad_input(self) -> Tiling | None:
-        options = (Access.to(self.builder, "grad_x", self.segment), self.wants_kernel)
+        result = Access.to(self.builder, "grad_x", self.segment)
+        grad_x = self.builder.arrays.get("grad_x")
+        if self.is_bordered and grad_x and not grad_x.is_channels_last:
+            result = result._replace(kind=BY_ROWS)  # of the scratch that takes its place
+        options = (result, self.wants_kernel)
         return tilings.choose(tilings.grad_input, self._layer(), self.x_sites, *options)
 
     @cached_property
@@ -269,19 +258,21 @@ class StagedConv:
         sides = self._input_side, (1, self.outputs, self.output_stride)
         packed = self._pack(tiling, tiling.sizes["SLAB_VECTORS"], *sides)
         slopes, given = (sums, None) if self.guide else (None, sums)
-        arguments = [tiling.lattice.blocks(self.x_sites), _volume(builder, "x")]
-        arguments += [_volume(builder, "mask"), self._planes(kernel), packed]
-        arguments += [_volume(builder, "grad_y"), _volume(builder, "grad_x")]
-        arguments += [self._planes(slopes) + self._given(given)]
+        arguments = [tiling.lattice.blocks(self.x_sites), *self._volumes("x", "mask")]
+        arguments += [self._planes(kernel), packed, *self._volumes("grad_y")]
         constants = {
             "WANTS_X": "x" in builder.wanted,
             "WANTS_KERNEL": self.wants_kernel,
             "IS_GIVEN": not self.guide,
-            "TIMES_KERNEL": self._times_kernel,
+            "TIMES_KERNEL": bool(self.guide and not self.guide.takes_plain_gradient),
         }
         grid = (tiling.lattice.count(self.x_sites), self.heads * tiling.shares)
-        result = sums.dtype if sums else "float32"
-        self._launch("staged_conv_grad_input", tiling, grid, arguments, constants, result)
+        dtype, grad_x = sums.dtype if sums else "float32", builder.arrays.get("grad_x")
+        folding = folded_afterwards(builder, grad_x) if grad_x and self.is_bordered else None
+        with folding or nullcontext(grad_x) as result:
+            arguments += [_volume(result.view(builder.rank) if result else ABSENT)]
+            arguments += [self._planes(slopes) + self._given(given)]
+            self._launch("staged_conv_grad_input", tiling, grid, arguments, constants, dtype)
 
     def _launch_grad_weight(self, kernel: NamedLayout) -> None:
         builder, tiling = self.builder, self._grad_weight
@@ -294,11 +285,9 @@ class StagedConv:
         places = self._layer().multiprocessors * tiling.resident(builder.target.shared_bytes)
         splits = _splits(tiling.apart, places, most)
         copies = builder.scratch("weight copies", (splits * column_warps, *shape))
-        bias = None
-        if "bias" in builder.wanted:
-            bias = builder.scratch("bias copies", (splits * lattice.up, self.groups * self.outputs))
-        sources = [_volume(builder, "x"), _volume(builder, "mask"), self._planes(kernel)]
-        sources += [_volume(builder, "grad_y"), pointer(copies), pointer(bias)]
+        if bias := builder.arrays.get("grad_bias"):
+            bias = builder.scratch("bias copies", (splits * lattice.axes[1].up, *bias.shape))
+        sources = [*self._volumes("x", "mask"), self._planes(kernel), *self._volumes("grad_y")]
         grid, constants = (tiling.apart, splits), {"WANTS_BIAS": bool(bias)}
 
         # Tensor cores cut off each sum that they add to, so a huge batch goes in several runs.
@@ -308,6 +297,7 @@ class StagedConv:
         for run in range(runs):
             span = [(count * run // runs,), (count * (run + 1) // runs,)]
             arguments = [lattice.blocks(self.y_sites), *span, *sources]
+            arguments += [pointer(copies), pointer(bias)]
             self._launch("staged_conv_grad_weight", tiling, grid, arguments, constants)
             self._sum_copies(copies, add=run > 0)
             if bias:
@@ -316,17 +306,13 @@ class StagedConv:
     def _sum_copies(self, copies: NamedLayout, add: bool) -> None:
         count, taps, groups, inputs, pitch = copies.shape
         table = (copies.address(), count, taps, groups, inputs, self.outputs, pitch)
-        result = (
-            pointer(self.builder.arrays["grad_weight"]),
-            self.input_stride,
-            self.output_stride,
-        )
+        result = pointer(self.builder.arrays["grad_weight"])
         warps = ceil_div(groups * inputs, 4) * pitch // FRAGMENT_CHANNELS
         are_few = count <= FEW_COPIES
         blocks = ceil_div(warps * WARP, THREADS) if are_few else warps * taps
-        shared_bytes = THREADS * ITEM_BYTES["float32"]
-        arguments, constants = (table, *result, add), {"FEW_COPIES": are_few}
-        self.builder.launch("sum_weight_copies", blocks, arguments, constants, shared_bytes)
+        shared = 4 * THREADS  # a float for each
+        arguments = (table, result, self.input_stride, self.output_stride, add)
+        self.builder.launch("sum_weight_copies", blocks, arguments, {"FEW_COPIES": are_few}, shared)
 
     def _launch(
         self,
@@ -339,29 +325,27 @@ class StagedConv:
     ) -> None:
         builder = self.builder
         common: Constants = {
+            **tiling.constants(builder.target.shared_bytes),
+            **self.index_map,
             "GROUPS": self.groups,
             "INPUTS": self.inputs,
             "OUTPUTS": self.outputs,
             "HEADS": self.heads,
             "SEGMENT": self.segment,
             "MASKED": builder.has("mask"),
-            "PACKING": lift(builder.stage.packing, 1),
+            "MARGIN": self.margin,
         }
-        every = {**tiling.constants(builder.target.shared_bytes), **common, **constants}
         types = {"Stored": builder.stored, "Operand": self.operand, "Result": result}
-        builder.launch(
-            name, grid, arguments, every, tiling.shared_bytes, tiling.warps * WARP, **types
-        )
+        every, threads = {**common, **constants}, tiling.warps * WARP
+        builder.launch(name, grid, arguments, every, tiling.shared_bytes, threads, **types)
+
+    def _volumes(self, *names: str) -> list[Argument]:
+        return [_volume(self.builder.view(name)) for name in names]
 
     def _stack(self, name: str, sites: Shape, dtype: str) -> NamedLayout:
         batch, slices, rows, columns = sites
-        shape = (
-            batch * self.heads * slices,
-            self.geometry.taps,
-            rows,
-            rounded_up(columns, ROW_ALIGNMENT),
-        )
-        return self.builder.scratch(name, shape, dtype)
+        plane = (self.geometry.taps, rows, rounded_up(columns, ROW_ALIGNMENT))
+        return self.builder.scratch(name, (batch * self.heads * slices, *plane), dtype)
 
     def _planes(self, stack: NamedLayout | None) -> Argument:
         """The `KernelPlanes` of `kernel_arrays.cuh`."""
@@ -371,14 +355,14 @@ class StagedConv:
     def _given(self, array: NamedLayout | None) -> Argument:
         """And its `GivenTaps`."""
         stack = array.view(self.builder.rank).stack() if array else (0,) * 9
-        return (*stack, *self.geometry.input[-2:], *self.geometry.output[-2:])
+        return (*stack, *lift(self.geometry.input, 1)[1:], *lift(self.geometry.output, 1)[1:])
 
     def _converted_kernel(self) -> NamedLayout:
         """A given K by site, in x's dtype."""
         builder = self.builder
         kernel = self._stack("kernel", self.y_sites, builder.stored)
-        lattice = Lattice(self.geometry.axes, run=1, rows=0, columns=0)
-        constants: Constants = {**lattice.constants(), "PACKING": lift(builder.stage.packing, 1)}
+        lattice = Lattice(self.geometry.lifted().axes, builder.rank)
+        constants = {**lattice.constants(), **self.index_map}
         given = self._given(builder.arrays["kernel"])
         arguments = (self.batch, self.x_sites[1], given, self._planes(kernel))
         blocks = ceil_div(kernel.size // lattice.taps, THREADS)
@@ -391,7 +375,7 @@ class StagedConv:
         channel_warps, length = tiling.sizes["CHANNEL_WARPS"], self.y.length
         warps = rounded_up(ceil_div(result[1], fragments * FRAGMENT_CHANNELS), channel_warps)
         slabs = ceil_div(summed[1], vectors * length)
-        windows = self.groups * result[0] * warps * summed[0] * lattice.depths
+        windows = self.groups * result[0] * warps * summed[0] * lattice.axes[0].window
         tap_size = vectors * length * fragments * FRAGMENT_CHANNELS
         steps = windows * slabs * lattice.taps + 1  # a warp reads one tap beyond its last
         packed = self.builder.scratch("packed weight", (steps, tap_size), self.operand)
@@ -402,22 +386,16 @@ class StagedConv:
         sides = (*result[:2], warps, result[2], *summed[:2], slabs, summed[2])
         packing = (*shape, *sides, fragments, vectors, last_vectors, width)
         arguments = (packing, pointer(self.builder.arrays["weight"]), pointer(packed))
-        phases = lattice.up * lattice.stride
-        constants: Constants = {
-            "WINDOW": lift(self.geometry.window, 1),
-            "PHASES": phases,
-            "FIRST_PHASE": self.geometry.axes[-2].pad % phases,
-        }
+        constants: Constants = {"WINDOW": lift(self.geometry.window, 1), "PHASES": lattice.phases}
         blocks = ceil_div((windows * slabs + 1) * tap_size, THREADS)
         self.builder.launch("pack_fragments", blocks, arguments, constants, Operand=self.operand)
         return pointer(packed)
 
 
-def _volume(builder: Builder, name: str) -> Argument:
+def _volume(view: View) -> Argument:
     """The `Volume` of `lattice.cuh`."""
-    view = builder.view(name)
     strides, sizes = (view.item, view.channel, *view.space[1:]), view.size[1:]
-    return (*pointer(view.array), *strides, *sizes, view.space[0], view.size[0])
+    return (*pointer(view.array, view.offset), *strides, *sizes, view.space[0], view.size[0])
 
 
 def _splits(blocks: int, places: int, most: int) -> int:

@@ -25,13 +25,14 @@ SAMPLES = (
     ),
     Sample(
         "conv",
-        {
-            "x": (1, 40, 9, 24),
-            "guide": (1, 3, 9, 24),
-            "mask": (1, 1, 9, 24),
-            "weight": (20, 20, 3, 3),
-        },
-        {"padding": "same", "groups": 2},
+        {"x": (1, 40, 9, 9), "guide": (1, 3, 9, 9), "mask": (1, 1, 9, 9), "weight": (8, 20, 3, 3)},
+        {"padding": 1, "groups": 2, "border": "reflect"},
+        ("float16",),
+    ),
+    Sample(
+        "conv",
+        {"x": (1, 8, 320), "kernel": (1, 1, 5, 80), "weight": (8, 8, 5)},
+        {"padding": 2, "stride": 4},
         ("float16",),
     ),
     # Small volumes side by side, with two heads.

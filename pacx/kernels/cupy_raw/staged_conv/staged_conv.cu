@@ -8,45 +8,39 @@
 #include "staged_gaussian.cuh"
 
 #ifndef PLANNED
-constexpr int WARP_ROWS = 8;       // a warp has a strip of sites in each
-constexpr int WARP_FRAGMENTS = 4;  // of outputs
-constexpr int CHANNEL_WARPS = 1;   // how many warps share out a part
-constexpr bool IS_GIVEN = false;   // K is read as the stage was given it
+constexpr int WARP_ROWS = 8;  // a warp has a strip of sites in each
 #endif
 
 constexpr int SLAB_VECTORS = 2, SLAB = SLAB_VECTORS * VECTOR_CHANNELS;
 constexpr int GUIDE_SLAB = SLAB_VECTORS * 4;
-constexpr int WARPS_ACROSS = BLOCK_COLUMNS / STRIP, WARPS_DOWN = BLOCK_ROWS / WARP_ROWS;
-constexpr int ROWS = WARPS_DOWN * WARP_ROWS;  // fewer than the block's if the picture has fewer
-constexpr int PART = CHANNEL_WARPS * WARP_FRAGMENTS * FRAGMENT_CHANNELS;
-static_assert(WARPS == WARPS_ACROSS * WARPS_DOWN * CHANNEL_WARPS);
+constexpr int ROWS = BLOCK_ROWS / WARP_ROWS * WARP_ROWS;  // 7 of 8, for a picture of 7 rows
 
 using InputSlabs = Slabs<SEGMENT, SLAB>;
 using GuideSlabs = Slabs<GUIDES, GUIDE_SLAB>;
 using GroupParts = Slabs<OUTPUTS, PART>;
 using InputPatch = Patch<Stored, X_ACCESS, SLAB_VECTORS, ROWS + TAP_ROWS - 1, PATCH_COLUMNS,
-                         column_reach(0), STRIDE>;
+                         column_reach(0), OF_X>;
 using GuidePatch =
-    Patch<float, GUIDE_ACCESS, SLAB_VECTORS, GUIDE_ROWS, PATCH_COLUMNS, column_reach(0), 1>;
-using OutputPatch = Patch<Stored, Y_ACCESS, vectors_of(PART), ROWS, ITEM_COLUMNS, 0, UP>;
+    Patch<float, GUIDE_ACCESS, SLAB_VECTORS, GUIDE_ROWS, PATCH_COLUMNS, column_reach(0), OF_X>;
+using OutputPatch = Patch<Stored, Y_ACCESS, vectors_of(PART), ROWS, ITEM_COLUMNS, 0, OF_Y>;
 using Weights = WeightStream<SLAB_VECTORS, WARP_FRAGMENTS>;
 
 // A pass streams one segment of the inputs, for one depth of the window and one row phase. The sums
 // of a part's row phase take SUM_PASSES of them.
-constexpr int PARTS = GROUPS * GroupParts::COUNT, SUM_PASSES = GROUP_SEGMENTS * WINDOW.z * STRIDE;
-constexpr bool ONE_SUM = PARTS * UP == 1, KERNEL_CHANGES = VOLUME || HEADS > 1;
+constexpr int PARTS = GROUPS * GroupParts::COUNT, SUM_PASSES = GROUP_SEGMENTS * WINDOW.z * STRIDE.y;
+constexpr bool ONE_SUM = PARTS * UP.y == 1, KERNEL_CHANGES = VOLUME || HEADS > 1;
 
 struct Pass {
   int part, group, segment, depth, slice;
   RowPhase phase;
 
   DEVICE Pass(const Block& block, unsigned number)
-      : phase(UP > 1 ? number / SUM_PASSES % UP : number % STRIDE) {
-    const unsigned parts_before = number / (SUM_PASSES * UP);
+      : phase(UP.y > 1 ? number / SUM_PASSES % UP.y : number % STRIDE.y) {
+    const unsigned parts_before = number / (SUM_PASSES * UP.y);
     part = PARTS > 1 ? parts_before * gridDim.y + blockIdx.y : parts_before;
     group = GROUPS > 1 ? unsigned(part) / GroupParts::COUNT : 0;
-    segment = number / (STRIDE * WINDOW.z) % GROUP_SEGMENTS;
-    depth = number / STRIDE % WINDOW.z;
+    segment = number / (STRIDE.y * WINDOW.z) % GROUP_SEGMENTS;
+    depth = number / STRIDE.y % WINDOW.z;
     slice = input_slice(block.slice, depth);
   }
   DEVICE int first_input() const { return group * INPUTS + segment * SEGMENT; }
@@ -61,7 +55,6 @@ constexpr int SECOND_BUFFER = larger(BUFFER_BYTES, !ONE_SUM * OutputPatch::BYTES
 static_assert(SHARED_BYTES >= (ONE_SUM ? OutputPatch::BYTES : TapTile<Stored>::BYTES +
                                              SECOND_BUFFER + (BUFFERS - 1) * BUFFER_BYTES));
 
-DEVICE TapTile<Stored> kernel_tile() { return {shared_memory()}; }
 DEVICE char* buffer(unsigned turn) {
   return shared_memory() + TapTile<Stored>::BYTES + turn % BUFFERS * SECOND_BUFFER;
 }
@@ -96,7 +89,7 @@ DEVICE void make_kernel(const StagedGuide& guide, const Volume<const Stored>& x,
     await_patch<GuidePatch, covering(channels.COUNT, 4)>(patch(slab));
   };
   if (BUFFERS == 2) load(0);
-  Gaussian gaussian(guide, block);
+  StagedGaussian gaussian(guide, block);
   constexpr int STEPS = GUIDES > 4 ? SLAB_VECTORS : 1;
   const auto add = [&](int slab, auto channels, int v) {
     constexpr int COUNT = channels.COUNT < 4 ? channels.COUNT : 4;
@@ -108,13 +101,10 @@ DEVICE void make_kernel(const StagedGuide& guide, const Volume<const Stored>& x,
   gaussian.finish(kernel_tile().own());
 }
 
-struct WarpSums {
+struct WarpSums : WarpStrips<WARP_ROWS> {
   // A step takes the taps that read one column of strips.
-  static constexpr int STEPS = UP > 1 ? SHIFTS : WINDOW.x;
-  const int row = warp() / WARPS_ACROSS % WARPS_DOWN * WARP_ROWS;
-  const int column = warp() % WARPS_ACROSS * STRIP;
-  const int channel_warp = CHANNEL_WARPS > 1 ? warp() / (WARPS_ACROSS * WARPS_DOWN) : 0;
-  Sums<WARP_FRAGMENTS> sums[UP][WARP_ROWS];  // by column phase
+  static constexpr int STEPS = UP.x > 1 ? SHIFTS : WINDOW.x;
+  Sums<WARP_FRAGMENTS> sums[UP.x][WARP_ROWS];  // by column phase
 
   DEVICE WarpSums(const float* bias, const Pass& pass) {
     const int first = pass.part_of_group() * PART + channel_warp * (PART / CHANNEL_WARPS);
@@ -122,7 +112,7 @@ struct WarpSums {
       UNROLL for (int i = 0; i < 2; ++i) {
         const int o = first + n * FRAGMENT_CHANNELS + lane() % 4 * 2 + i;
         const float start = bias && o < OUTPUTS ? bias[pass.group * OUTPUTS + o] : 0;
-        UNROLL for (int p = 0; p < UP; ++p)
+        UNROLL for (int p = 0; p < UP.x; ++p)
           UNROLL for (int r = 0; r < WARP_ROWS; ++r)
             sums[p][r].values[n][i] = sums[p][r].values[n][i + 2] = start;
       }
@@ -133,20 +123,20 @@ struct WarpSums {
   DEVICE void add(const char* patch, int step, const RowPhase& phase, Weights& weights) {
     using Pixels = PixelFragment<VECTORS>;
     Pixels x[WARP_ROWS + TAP_ROWS - 1];
-    patch += InputPatch::offset(row, column, UP > 1 ? step : shift_of(step), column_phase(step));
+    patch += InputPatch::offset(row, column, UP.x > 1 ? step : shift_of(step), column_phase(step));
     patch = Pixels::template lane_in<InputPatch>(patch);
     UNROLL for (int r = 0; r < WARP_ROWS + TAP_ROWS - 1; ++r)
       x[r].template load<InputPatch>(patch + r * InputPatch::ROW);
-    UNROLL for (int i = 0; i < UP; ++i) {
-      const int t = UP > 1 ? first_tap_at(step) + i : step, p = UP - 1 - i;
-      if (UP > 1 && !below(t, WINDOW.x)) continue;
+    UNROLL for (int i = 0; i < UP.x; ++i) {
+      const int t = UP.x > 1 ? first_tap_at(step) + i : step, p = UP.x - 1 - i;
+      if (UP.x > 1 && !below(t, WINDOW.x)) continue;
       const TapTile<Stored> kernel = kernel_tile().from(phase.tap(0, t), row, column + lane() / 4);
       UNROLL for (int u = 0; u < TAP_ROWS; ++u) {
         if (!phase.has(u)) continue;
         const Weights current = weights;
         UNROLL for (int n = 0; n < WARP_FRAGMENTS; ++n) weights.replace<VECTORS>(n);
         UNROLL for (int first = 0; first < WARP_ROWS; first += PACKED_ROWS) {
-          const int tap = PHASES * u * WINDOW.x;
+          const int tap = ROW_PHASES * u * WINDOW.x;
           const Column<Stored, PACKED_ROWS> k[] = {kernel.get<PACKED_ROWS>(tap, first, 0),
                                                    kernel.get<PACKED_ROWS>(tap, first, 8)};
           UNROLL for (int r = first; r < first + PACKED_ROWS && r < WARP_ROWS; ++r) {
@@ -159,14 +149,6 @@ struct WarpSums {
       }
     }
   }
-
-  DEVICE void store(char* patch) const {
-    patch += channel_warp * WARP_FRAGMENTS * FRAGMENT_VECTORS * OutputPatch::PLANE;
-    patch = Sums<WARP_FRAGMENTS>::lane_in<OutputPatch>(patch + OutputPatch::offset(row, column));
-    UNROLL for (int p = 0; p < UP; ++p)
-      UNROLL for (int r = 0; r < WARP_ROWS; ++r)
-        sums[p][r].store<OutputPatch>(patch + OutputPatch::offset(r, 0, 0, p));
-  }
 };
 
 RESIDENT_KERNEL(RESIDENT)
@@ -177,8 +159,8 @@ staged_conv(Blocks blocks, Volume<const Stored> x, Volume<const float> mask, Sta
   const auto load = [&](unsigned turn) { load_inputs(x, block, turn); };
   const auto fill_kernel = [&](WindowSlice part) {
     constexpr int REGISTERS = KERNEL_CHANGES ? 36 : 64;  // where it changes, the sums are live
-    if constexpr (IS_GIVEN) read_given_kernel<REGISTERS>(kernel_tile(), given, block, part);
-    else read_kernel<false, REGISTERS>(kernel_tile(), kernel, block, part);
+    if constexpr (IS_GIVEN) read_given_kernel<REGISTERS>(given, block, part);
+    else read_kernel<false, REGISTERS>(kernel, block, part);
   };
   if constexpr (GUIDES > 0) {
     make_kernel(guide, x, block);
@@ -198,7 +180,7 @@ staged_conv(Blocks blocks, Volume<const Stored> x, Volume<const float> mask, Sta
         if (BUFFERS == 2) load(turn + InputSlabs::COUNT);
         continue;
       }
-      if (KERNEL_CHANGES && i % STRIDE == 0) fill_kernel({pass.head(), block.slice, pass.depth});
+      if (KERNEL_CHANGES && i % STRIDE.y == 0) fill_kernel({pass.head(), block.slice, pass.depth});
       const int piece = pass.part * CHANNEL_WARPS + sums.channel_warp;
       const int window = (piece * GROUP_SEGMENTS + pass.segment) * WINDOW.z + pass.depth;
       Weights weights(packed, InputSlabs::COUNT, window, pass.phase);
@@ -215,7 +197,7 @@ staged_conv(Blocks blocks, Volume<const Stored> x, Volume<const float> mask, Sta
 
     char* patch = output_patch((first + SUM_PASSES) * InputSlabs::COUNT - 1);
     __syncthreads();  // the buffers have been read
-    sums.store(patch);
+    sums.store<OutputPatch>(sums.sums, patch);
     __syncthreads();  // y is whole
     const int part = opening.part_of_group(), channel = opening.group * OUTPUTS + part * PART;
     const int top = block.top_output(opening.phase);

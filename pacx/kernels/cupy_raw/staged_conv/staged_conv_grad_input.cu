@@ -6,33 +6,27 @@
 //
 // Each Z stays in registers. A block owns some of x's sites and one head, whose channels it takes a
 // part at a time. So grad_K has one writer: it adds up in shared memory, and then leaves. Where
-// several blocks share out a head's parts, each writes a copy of grad_K of its own.
+// several blocks share out a head's parts, each writes a copy of grad_K of its own. A
+// border counts as part of x, so its share of grad_x is yet to be folded back.
 #include "tap_tile.cuh"
 
 #ifndef PLANNED
-constexpr int WARP_FRAGMENTS = 4;  // of inputs
-constexpr int CHANNEL_WARPS = 1;   // how many warps share out a part
-constexpr int SLAB_VECTORS = 4;    // of outputs, in a buffer
-constexpr bool FENCED = true;      // registers are scarce: see `fence`
-constexpr bool WANTS_X = true;
-constexpr bool WANTS_KERNEL = true;
-constexpr bool IS_GIVEN = false;     // grad_K goes to the stage's own array, at present taps
+constexpr int SLAB_VECTORS = 4;  // of outputs, in a buffer
+constexpr bool FENCED = true;    // registers are scarce: see `fence`
+constexpr bool WANTS_X = true, WANTS_KERNEL = true;
 constexpr bool TIMES_KERNEL = true;  // it writes K * grad_K, which the guide's gradient takes
 constexpr int GRAD_X_ACCESS = 16;    // see patch.cuh
 #endif
 
 constexpr int WARP_ROWS = PACKED_ROWS, SLAB = SLAB_VECTORS * VECTOR_CHANNELS;
-constexpr int PART = CHANNEL_WARPS * WARP_FRAGMENTS * FRAGMENT_CHANNELS;
 constexpr int PART_VECTORS = vectors_of(PART);
-constexpr int WARPS_ACROSS = BLOCK_COLUMNS / STRIP, WARPS_DOWN = BLOCK_ROWS / WARP_ROWS;
-static_assert(WARPS == WARPS_ACROSS * WARPS_DOWN * CHANNEL_WARPS);
 
 using OutputSlabs = Slabs<OUTPUTS, SLAB>;
 using SegmentParts = Slabs<SEGMENT, PART>;
 using OutputPatch = Patch<Stored, Y_ACCESS, SLAB_VECTORS, PATCH_ROWS, PATCH_COLUMNS,
-                          -column_reach(WINDOW.x - 1), UP>;
-using InputPatch = Patch<Stored, X_ACCESS, PART_VECTORS, BLOCK_ROWS, ITEM_COLUMNS, 0, STRIDE>;
-using ResultPatch = Patch<Stored, GRAD_X_ACCESS, PART_VECTORS, BLOCK_ROWS, ITEM_COLUMNS, 0, STRIDE>;
+                          -column_reach(WINDOW.x - 1), OF_Y>;
+using InputPatch = Patch<Stored, X_ACCESS, PART_VECTORS, BLOCK_ROWS, ITEM_COLUMNS, 0, OF_X>;
+using ResultPatch = Patch<Stored, GRAD_X_ACCESS, PART_VECTORS, BLOCK_ROWS, ITEM_COLUMNS, 0, OF_X>;
 using Weights = WeightStream<SLAB_VECTORS, WARP_FRAGMENTS>;
 constexpr int PARTS = HEAD_SEGMENTS * SegmentParts::COUNT;  // of a head
 constexpr bool ONE_TERM = PARTS * OutputSlabs::COUNT == 1;  // in each sum of grad_K
@@ -44,7 +38,6 @@ constexpr int TILES_BYTES =
 static_assert(TILES_BYTES + (BUFFERS - 1) * OutputPatch::BYTES +
                   larger(InputPatch::BYTES, ResultPatch::BYTES) <= SHARED_BYTES);
 
-DEVICE TapTile<Stored> kernel_tile() { return {shared_memory()}; }
 DEVICE TapTile<float> grad_kernel_tiles() { return {shared_memory() + TapTile<Stored>::BYTES}; }
 DEVICE char* buffer(unsigned turn) {
   return shared_memory() + TILES_BYTES + turn % BUFFERS * OutputPatch::BYTES;
@@ -65,13 +58,10 @@ DEVICE float sum_over_four_lanes(const float (&values)[4]) {
   return (odd ? pair[1] : pair[0]) + shuffle_xor(odd ? pair[0] : pair[1], 1);
 }
 
-struct WarpSums {
+struct WarpSums : WarpStrips<WARP_ROWS> {
   // A step takes a column of taps for each column phase of x.
-  static constexpr int STEPS = STRIDE > 1 ? SHIFTS : WINDOW.x;
-  const int row = warp() / WARPS_ACROSS % WARPS_DOWN * WARP_ROWS;
-  const int column = warp() % WARPS_ACROSS * STRIP;
-  const int channel_warp = CHANNEL_WARPS > 1 ? warp() / (WARPS_ACROSS * WARPS_DOWN) : 0;
-  Sums<WARP_FRAGMENTS> x[STRIDE][WARP_ROWS], grad_x[STRIDE][WARP_ROWS] = {};  // by column phase
+  static constexpr int STEPS = STRIDE.x > 1 ? SHIFTS : WINDOW.x;
+  Sums<WARP_FRAGMENTS> x[STRIDE.x][WARP_ROWS], grad_x[STRIDE.x][WARP_ROWS] = {};  // by column phase
 
   // Adds one fragment of a tap, and to each lane's share of grad_K in `dots`. `grad_y` has a strip
   // for each row.
@@ -93,24 +83,16 @@ struct WarpSums {
 
   // Adds a column of taps. Going down it, each needs one more strip, from the row above. Where
   // registers allow, a tap's strip is loaded before its fence, and grad_K summed after the next.
-  template <int VECTORS>
-  DEVICE void add_column(int p, const char* patch, int t, const RowPhase& phase, Weights& weights) {
-    using Pixels = PixelFragment<VECTORS>;
-    patch += OutputPatch::offset(row, column, SHIFTS - 1 - shift_of(t), column_phase(t));
-    patch = Pixels::template lane_in<OutputPatch>(patch);
+  template <int VECTORS, class Load>
+  DEVICE void add_column(int p, int t, const PixelFragment<VECTORS>* grad_y, Load load,
+                         const RowPhase& phase, Weights& weights) {
     const int top_tap = phase.tap(0, t), site = column + lane() / 4;
     const auto kernel = kernel_tile().from(top_tap, row, site);
     const auto grad_kernel =
         grad_kernel_tiles().from(channel_warp * TAP_COUNT + top_tap, row + lane() % 4, site);
-    constexpr int NEXT_TAP = PHASES * WINDOW.x;
+    constexpr int NEXT_TAP = ROW_PHASES * WINDOW.x;
     constexpr bool OVERLAPS = ONE_TERM || !FENCED;
-    Pixels grad_y[WARP_ROWS + TAP_ROWS - 1];
     float dots[TAP_ROWS][2][WARP_ROWS] = {};
-
-    const auto load = [&](int r) {
-      grad_y[r].template load<OutputPatch>(patch + r * OutputPatch::ROW);
-      grad_y[r] = grad_y[r].map([](Word word, int) { return rounded(word); });
-    };
     const auto sum_dots = [&](int u) {
       if (WANTS_KERNEL) UNROLL for (int h = 0; h < 2; ++h) {
         float total[] = {sum_over_four_lanes(dots[u][h])};
@@ -118,7 +100,6 @@ struct WarpSums {
         grad_kernel.set(u * NEXT_TAP, 8 * h, Column<float, 1>::of(total));
       }
     };
-    UNROLL for (int r = WARP_ROWS - 1; r >= 0; --r) load(TAP_ROWS - 1 + r);
     UNROLL for (int u = 0; u < TAP_ROWS; ++u) {
       if (!phase.has(u)) return OVERLAPS ? sum_dots(u - 1) : void();
       if (u > 0 && fence(u)) return;
@@ -136,27 +117,31 @@ struct WarpSums {
     if (OVERLAPS) sum_dots(TAP_ROWS - 1);
   }
 
+  // With a stride, a step's columns of taps all read the same strips, which are loaded once.
   template <int VECTORS>
   DEVICE void add(const char* patch, int step, const RowPhase& phase, Weights& weights) {
-    UNROLL for (int p = 0; p < STRIDE; ++p) {
-      const int t = STRIDE > 1 ? first_tap_at(step) + p : step;
-      if (STRIDE == 1 || below(t, WINDOW.x)) add_column<VECTORS>(p, patch, t, phase, weights);
+    using Pixels = PixelFragment<VECTORS>;
+    const int shift = STRIDE.x > 1 ? step : shift_of(step);
+    patch += OutputPatch::offset(row, column, SHIFTS - 1 - shift, column_phase(step));
+    patch = Pixels::template lane_in<OutputPatch>(patch);
+    Pixels grad_y[WARP_ROWS + TAP_ROWS - 1];
+    const auto load = [&](int r) {
+      grad_y[r].template load<OutputPatch>(patch + r * OutputPatch::ROW);
+      grad_y[r] = grad_y[r].map([](Word word, int) { return rounded(word); });
+    };
+    constexpr int LATER = STRIDE.x > 1 ? 0 : TAP_ROWS - 1;  // strips that wait for their tap
+    UNROLL for (int r = WARP_ROWS + TAP_ROWS - 2; r >= LATER; --r) load(r);
+    UNROLL for (int p = 0; p < STRIDE.x; ++p) {
+      const int t = STRIDE.x > 1 ? first_tap_at(step) + p : step;
+      if (STRIDE.x == 1 || below(t, WINDOW.x))
+        add_column(p, t, grad_y, [&](int r) { if (LATER) load(r); }, phase, weights);
     }
-  }
-
-  // Calls f(p, r, place) for each of the warp's strips in the last buffer.
-  template <class P, class F> DEVICE void for_each_strip(F f) const {
-    char* first = buffer(1) + channel_warp * WARP_FRAGMENTS * FRAGMENT_VECTORS * P::PLANE;
-    first = Sums<WARP_FRAGMENTS>::lane_in<P>(first + P::offset(row, column));
-    UNROLL for (int p = 0; p < STRIDE; ++p)
-      UNROLL for (int r = 0; r < WARP_ROWS; ++r) f(p, r, first + P::offset(r, 0, 0, p));
   }
 };
 
 DEVICE void start_tiles(const KernelPlanes<const Stored>& kernel, const Block& block,
                         WindowSlice part) {
-  if (WANTS_X || TIMES_KERNEL)
-    read_kernel<true, VOLUME ? 18 : 64>(kernel_tile(), kernel, block, part);
+  if (WANTS_X || TIMES_KERNEL) read_kernel<true, VOLUME ? 18 : 64>(kernel, block, part);
   if (WANTS_KERNEL && !ONE_TERM) {
     const auto own = grad_kernel_tiles().own();
     UNROLL for (int tap = 0; tap < CHANNEL_WARPS * TAP_COUNT; ++tap)
@@ -166,14 +151,14 @@ DEVICE void start_tiles(const KernelPlanes<const Stored>& kernel, const Block& b
 
 // Each copy is laid out like a batch of its own, after the one before.
 struct GradKernel {
-  KernelPlanes<Result> planes;  // a tap lies at the input that it reads, so all are written
-  GivenTaps<float> given;
+  KernelPlanes<Result> planes;  // a tap lies at the input that it reads or, with a border, at y
+  GivenTaps<float> given;       // only its present taps are written
 
   // Writes one row of taps at a thread's own sites.
   DEVICE void write_row(const Block& block, WindowSlice part, int u, bool add) const {
     const auto kernel = kernel_tile().own();
     const auto grad_kernel = grad_kernel_tiles().own();
-    const OwnTaps<Result, false> taps(planes, block, part, u);
+    const OwnTaps<Result, BORDER != ABSENT> taps(planes, block, part, u);
     const Pixel site = block.site(own_row(), own_column());
     float* first = given.first(block.item + item_at(own_column()), part, site);
     UNROLL for (int t = 0; t < WINDOW.x; ++t) {
@@ -216,16 +201,16 @@ struct Part {
 };
 
 // Turns count the slabs of each row phase of y, for each depth of the window.
-constexpr int DEPTH_TURNS = UP * OutputSlabs::COUNT;
+constexpr int DEPTH_TURNS = UP.y * OutputSlabs::COUNT;
 
 DEVICE void load_outputs(const Volume<const Stored>& grad_y, const Block& block, const Part& part,
                          unsigned turn) {
-  const RowPhase phase(UP > 1 ? turn / OutputSlabs::COUNT % UP : part.phase);
+  const RowPhase phase(UP.y > 1 ? turn / OutputSlabs::COUNT % UP.y : part.phase);
   const int slab = turn % OutputSlabs::COUNT;
   const int slice = VOLUME ? output_slice(block.slice, turn / DEPTH_TURNS) : 0;
   if (turn >= WINDOW.z * DEPTH_TURNS || !grad_y.has_slice(slice)) return;
   const int site = block.corner.y - row_reach(phase.first) - (TAP_ROWS - 1) * DILATION.y;
-  const int top = pixel_of<UP>(site, phase.index), first = part.first_output + slab * SLAB;
+  const int top = pixel_of<UP.y>(site, phase.index), first = part.first_output + slab * SLAB;
   OutputSlabs::with(slab, [&](auto channels) {
     const Region<OutputPatch, const Stored> region(grad_y, block, slice, top, first);
     load_patch<OutputPatch, vectors_of(channels.COUNT)>(region, channels.COUNT, buffer(turn));
@@ -243,11 +228,11 @@ staged_conv_grad_input(Blocks blocks, Volume<const Stored> x, Volume<const float
     return block;
   };
 
-  ROLLED for (unsigned round = 0; copy + round / STRIDE * copies < PARTS; ++round) {
+  ROLLED for (unsigned round = 0; copy + round / STRIDE.y * copies < PARTS; ++round) {
     // Always the same block. Found anew, it takes no registers across the loop.
     const Block block(blocks, blockIdx.x + round * (gridDim.z - 1));
-    const Part part(head, copy + round / STRIDE * copies, round % STRIDE);
-    const int top = pixel_of<STRIDE>(block.corner.y, part.phase);
+    const Part part(head, copy + round / STRIDE.y * copies, round % STRIDE.y);
+    const int top = pixel_of<STRIDE.y>(block.corner.y, part.phase);
     const auto load = [&](unsigned turn) { load_outputs(grad_y, block, part, turn); };
     const Region<InputPatch, const Stored> inputs(x, block, block.slice, top, part.first_input);
     if (WANTS_KERNEL) load_patch<InputPatch, PART_VECTORS>(inputs, part.inputs, buffer(1));
@@ -259,15 +244,15 @@ staged_conv_grad_input(Blocks blocks, Volume<const Stored> x, Volume<const float
       await_patch<InputPatch, PART_VECTORS>(buffer(1));
       masked.clear<PART_VECTORS>(buffer(1));
       sums.for_each_strip<InputPatch>(
-          [&](int p, int r, char* place) { sums.x[p][r].load<InputPatch>(place); });
+          buffer(1), [&](int p, int r, char* place) { sums.x[p][r].load<InputPatch>(place); });
     }
 
     ROLLED for (int depth = 0; depth < WINDOW.z; ++depth) {
       const WindowSlice taps = {head, output_slice(block.slice, depth), depth};
       const bool is_present = grad_y.has_slice(taps.slice);
       if (VOLUME && is_present) start_tiles(kernel, block, taps);
-      if (is_present) ROLLED for (int p = 0; p < UP; ++p) {
-        const RowPhase phase(UP > 1 ? p : part.phase);
+      if (is_present) ROLLED for (int p = 0; p < UP.y; ++p) {
+        const RowPhase phase(UP.y > 1 ? p : part.phase);
         const int piece = part.number * CHANNEL_WARPS + sums.channel_warp;
         Weights weights(packed, OutputSlabs::COUNT, piece * WINDOW.z + depth, phase);
         const auto await = [&](unsigned turn, auto channels) {
@@ -277,28 +262,27 @@ staged_conv_grad_input(Blocks blocks, Volume<const Stored> x, Volume<const float
           sums.add<vectors_of(channels.COUNT)>(buffer(turn), step, phase, weights);
         };
         constexpr bool STALLS = !IS_ASYNC<OutputPatch> && WINDOW.z * DEPTH_TURNS > 1;
-        const unsigned first = (depth * UP + p) * OutputSlabs::COUNT;
+        const unsigned first = (depth * UP.y + p) * OutputSlabs::COUNT;
         OutputSlabs::stream<WarpSums::STEPS, STALLS>(first, load, await, add);
       }
       __syncthreads();  // the buffers have been read, and grad_K written
       if (BUFFERS == 2 && !is_present) load((depth + 1) * DEPTH_TURNS);
       // A volume's grad_K has no room to stay until the last part.
       if (VOLUME && WANTS_KERNEL && is_present) UNROLL for (int u = 0; u < WINDOW.y; ++u)
-        if (STRIDE == 1 || row_phase(u) == part.phase)
-          grad_kernel.write_row(in_own_copy(block), taps, u, PARTS > 1 && round >= STRIDE);
+        if (STRIDE.y == 1 || row_phase(u) == part.phase)
+          grad_kernel.write_row(in_own_copy(block), taps, u, PARTS > 1 && round >= STRIDE.y);
     }
 
     if (WANTS_X) {
       const Block block(blocks, blockIdx.x + (PARTS > 1) * (gridDim.z - 1));
-      const int top = pixel_of<STRIDE>(block.corner.y, part.phase);
+      const int top = pixel_of<STRIDE.y>(block.corner.y, part.phase);
       const MaskedPixels<ResultPatch> masked(mask, block, block.slice, top);
-      sums.for_each_strip<ResultPatch>(
-          [&](int p, int r, char* place) { sums.grad_x[p][r].store<ResultPatch>(place); });
+      sums.store<ResultPatch>(sums.grad_x, buffer(1));
       __syncthreads();  // grad_x is whole
       masked.clear<PART_VECTORS>(buffer(1));
       const Region<ResultPatch, Stored> region(grad_x, block, block.slice, top, part.first_input);
       store_patch<ResultPatch, PART_VECTORS>(region, part.inputs, buffer(1));
-      if (PARTS * STRIDE > 1) __syncthreads();  // and has left
+      if (PARTS * STRIDE.y > 1) __syncthreads();  // and has left
     }
   }
   if (!VOLUME && WANTS_KERNEL) UNROLL for (int u = 0; u < WINDOW.y; ++u)

@@ -31,8 +31,8 @@ constexpr bool HAS_LOADERS = WARPS > SUMMING_WARPS;
 static_assert(WARPS == SUMMING_WARPS + HAS_LOADERS * MOVING_WARPS);
 
 using InputPatch =
-    Patch<Stored, X_ACCESS, INPUT_VECTORS, PATCH_ROWS, PATCH_COLUMNS, column_reach(0), STRIDE>;
-using OutputPatch = Patch<Stored, Y_ACCESS, OUTPUT_VECTORS, BLOCK_ROWS, ITEM_COLUMNS, 0, UP>;
+    Patch<Stored, X_ACCESS, INPUT_VECTORS, PATCH_ROWS, PATCH_COLUMNS, column_reach(0), OF_X>;
+using OutputPatch = Patch<Stored, Y_ACCESS, OUTPUT_VECTORS, BLOCK_ROWS, ITEM_COLUMNS, 0, OF_Y>;
 
 // Each of two buffers has K, as [tap][row][column], then x, then grad_y.
 constexpr int KERNEL_ROW = BLOCK_COLUMNS * sizeof(Stored);
@@ -52,10 +52,10 @@ struct Part {
   int depth, head, group, first_input, inputs, first_output, outputs;
   bool has_bias;
 
-  DEVICE Part() : phase(blockIdx.x % PHASES), depth(blockIdx.x / PHASES % WINDOW.z) {
+  DEVICE Part() : phase(blockIdx.x % ROW_PHASES), depth(blockIdx.x / ROW_PHASES % WINDOW.z) {
     using SegmentParts = Slabs<SEGMENT, INPUT_PART>;
     using GroupParts = Slabs<OUTPUTS, OUTPUT_PART>;
-    const unsigned rest = blockIdx.x / (PHASES * WINDOW.z);
+    const unsigned rest = blockIdx.x / (ROW_PHASES * WINDOW.z);
     const unsigned input = rest % SegmentParts::COUNT;
     const unsigned output = rest / SegmentParts::COUNT % GroupParts::COUNT;
     const unsigned segment =
@@ -63,7 +63,7 @@ struct Part {
     head = segment / HEAD_SEGMENTS, group = segment / GROUP_SEGMENTS;
     first_input = segment * SEGMENT + input * INPUT_PART, inputs = SegmentParts::channels(input);
     first_output = output * OUTPUT_PART, outputs = GroupParts::channels(output);
-    has_bias = WANTS_BIAS && first_input == group * INPUTS && depth == 0 && phase.index < UP;
+    has_bias = WANTS_BIAS && first_input == group * INPUTS && depth == 0 && phase.index < UP.y;
   }
 };
 
@@ -83,10 +83,10 @@ DEVICE void copy_kernel(char* to, const KernelPlanes<const Stored>& kernel, cons
     UNROLL for (int i = 0; i < TAP_ROWS * WINDOW.x; i += AT_ONCE) {
       const unsigned tap = i + pinned(slot / TAP_SLOTS), u = tap / WINDOW.x;
       if (i + AT_ONCE > TAP_ROWS * WINDOW.x && u >= TAP_ROWS) break;
-      const int plane = PHASES > 1 ? part.phase.tap(u, tap % WINDOW.x) : tap;
+      const int plane = ROW_PHASES > 1 ? part.phase.tap(u, tap % WINDOW.x) : tap;
       copy_async<BYTES>(to + (i * TAP_SLOTS + slot) * BYTES,
                         advanced(first, plane * kernel.plane()),
-                        is_held & (PHASES == 1 || part.phase.has(u)));
+                        is_held & (ROW_PHASES == 1 || part.phase.has(u)));
     }
   });
 }
@@ -139,7 +139,7 @@ struct WarpSums {
     Word k[TAP_ROWS][2];
     UNROLL for (int pair = 0; pair < PAIRS; ++pair) {
       const int first_row = 2 * pair / INPUT_FRAGMENTS;
-      if (first_row >= WINDOW.y / PHASES && first_row >= tap_rows) continue;
+      if (first_row >= WINDOW.y / ROW_PHASES && first_row >= tap_rows) continue;
       Word a[4] = {};
       UNROLL for (int i = 0; i < 2 && 2 * pair + i < FRAGMENTS; ++i) {
         const int u = (2 * pair + i) / INPUT_FRAGMENTS, n = (2 * pair + i) % INPUT_FRAGMENTS;
@@ -159,12 +159,10 @@ struct WarpSums {
   template <bool AT_EDGE>
   DEVICE void add_column(const Buffer& buffer, int column, int tap_rows, Pixel left) {
     const int phase = column_phase(tap_column);
-    Word inside[2] = {};
-    UNROLL for (int h = 0; h < 2; ++h)
-      UNROLL for (int i = 0; i < 2; ++i) {
-        const int site = spread(within_item(column + pixel_in_strip(h, i)));
-        if (!AT_EDGE || pixel_of<UP>(site, phase) < left.x) inside[h] |= 0xffffu << 16 * i;
-      }
+    const auto inside = [&](int row, int h, int i) {
+      const Pixel site = {row, spread(within_item(column + pixel_in_strip(h, i)))};
+      return !AT_EDGE || pixel_of<UP.x>(unfolded(site).x, phase) < left.x ? 0xffffu << 16 * i : 0;
+    };
     const int shift = shift_of(tap_column);
     const Inputs x(buffer.x, input_fragment, InputPatch::offset(0, column, shift, phase));
     const Outputs grad_y(buffer.grad_y, output_fragment, OutputPatch::offset(0, column, 0, phase));
@@ -173,8 +171,9 @@ struct WarpSums {
     Inputs::Fragment strips[PATCH_ROWS];
     UNROLL for (int last = 0; last < PATCH_ROWS; ++last) {
       const int row = last - (TAP_ROWS - 1);
-      strips[last] = x.load(last).map([&](Word word, int h) { return word & inside[h]; });
-      if (row >= 0 && (!AT_EDGE || row * OutputPatch::ROW_STEP < left.y))
+      strips[last] = x.load(last).map(
+          [&](Word word, int h) { return word & (inside(last, h, 0) | inside(last, h, 1)); });
+      if (row >= 0 && (!AT_EDGE || LINE || row * OutputPatch::ROW_STEP < left.y))
         add_row(kernel + row * KERNEL_ROW, tap_rows, strips + row,
                 grad_y.load(row).map([](Word word, int) { return rounded(word); }));
     }
@@ -183,8 +182,9 @@ struct WarpSums {
   // Away from the edges there is no branch between the rows, so their loads run ahead.
   DEVICE void add(const Buffer& buffer, int strip, const RowPhase& phase, Pixel left) {
     const int column = (strip * COLUMN_WARPS + column_warp) * SUMMED;
-    const bool is_inside = (BLOCK_ROWS - 1) * OutputPatch::ROW_STEP < left.y &&
-                           pixel_of<UP>(spread(ITEM_COLUMNS - 1), 1) < left.x;
+    const Pixel last = unfolded({BLOCK_ROWS - 1, spread(ITEM_COLUMNS - 1)});
+    const bool is_inside =
+        last.y * OutputPatch::ROW_STEP < left.y && pixel_of<UP.x>(last.x, UP.x - 1) < left.x;
     if (!is_inside) add_column<true>(buffer, column, phase.count, left);
     else if (phase.has(TAP_ROWS - 1)) add_column<false>(buffer, column, TAP_ROWS, left);
     else add_column<false>(buffer, column, TAP_ROWS - 1, left);
@@ -216,11 +216,11 @@ struct BiasSums {
     UNROLL for (int s = 0; s < SHARE; ++s) {
       const int vector = s * WARPS + warp();
       if (vector >= OUTPUT_VECTORS) continue;
-      const char* own =
-          patch + vector * OutputPatch::PLANE + OutputPatch::place(lane() / 4) + lane() % 4 * 4;
-      ROLLED for (int first = 0; first < OutputPatch::PIXELS; first += 64)
-        UNROLL for (int pixel = 0; pixel < 64; pixel += 8) {
-          const Word word = load_shared<Word>(own + (first + pixel) / UP * PIXEL_BYTES);
+      const char* own = patch + vector * OutputPatch::PLANE + lane() * sizeof(Word);
+      ROLLED for (int first = 0; first < OutputPatch::PIXELS; first += UP.x * 64)
+        UNROLL for (int pixel = 0; pixel < UP.x * 64; pixel += 8) {
+          const char* sites = own + pixel / 64 * OutputPatch::PHASE + first / UP.x * PIXEL_BYTES;
+          const Word word = load_shared<Word>(sites + pixel % 64 * PIXEL_BYTES);
           UNROLL for (int i = 0; i < PER_WORD; ++i) sums[s][i] += value_in<Stored>(&word, i);
         }
     }
@@ -267,8 +267,8 @@ staged_conv_grad_weight(Blocks blocks, Field first, Field end, Volume<const Stor
     const Block block = next;
     const Buffer buffer(turn);
     const int slice = input_slice(block.slice, part.depth);
-    const Pixel left = {int(grad_y.rows) - block.top_output(phase),
-                        int(grad_y.columns) - UP * block.corner.x};
+    const Pixel top = unfolded<UP.x>({block.top_output(phase), UP.x * block.corner.x});
+    const Pixel left = {int(grad_y.rows) - top.y, int(grad_y.columns) - top.x};
     next = Block(blocks, number += gridDim.y);
     const MaskedPixels<InputPatch> masked(mask, block, x.has_slice(slice) ? slice : 0,
                                           block.top_input(phase));
@@ -292,5 +292,5 @@ staged_conv_grad_weight(Blocks blocks, Field first, Field end, Volume<const Stor
   constexpr Field COPY = WINDOW.z * TAP_COUNT * GROUPS * INPUTS * COPY_OUTPUTS;
   if (is_summing) sums.store(copies + copy * COPY, part);
   if (part.has_bias)
-    bias.store(bias_copies + (blockIdx.y * UP + phase.index) * GROUPS * OUTPUTS, part);
+    bias.store(bias_copies + (blockIdx.y * UP.y + phase.index) * GROUPS * OUTPUTS, part);
 }

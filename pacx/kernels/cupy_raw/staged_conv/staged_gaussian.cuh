@@ -2,8 +2,9 @@
 //
 //     K[t,q] = exp(-sum(c) ((neighbours[c,i(q,t)] - guide[c,q]) / sigma[c])^2 / 2)
 //
-// If NORMALIZE, it is divided by its sum. The operator is then ordinary, so that the middle tap is
-// present and weighs 1, and the sum needs no shift.
+// There is no stride, and UP is 1 or 2 along both axes. If NORMALIZE, K is divided by its sum. The
+// operator is then ordinary, so that the middle tap weighs 1, and the sum needs no shift. Unlike
+// adapt_tiled's, the guide's patches pass through x's buffers, and need no memory of their own.
 #pragma once
 #include "../common/gaussian.cuh"
 #include "tap_tile.cuh"
@@ -26,7 +27,7 @@ constexpr int GUIDE_ROWS = BLOCK_ROWS + drop_of(WINDOW.y - 1);  // of a patch, f
 
 // One vector of the guide at the outputs of a thread's own sites.
 struct Centers {
-  GuideVector vectors[UP][UP][OWN_ROWS];
+  GuideVector vectors[UP.x][UP.x][OWN_ROWS];
 
   template <class P> DEVICE void read(const char* own) {
     const char* middle = own + WINDOW.y / 2 * P::ROW + WINDOW.x / 2 * COLUMN_RUN * PIXEL_BYTES;
@@ -38,12 +39,12 @@ struct Centers {
   DEVICE void fetch(const Picture<const float>& guide, const Block& block, int first) {
     const Pixel site = block.site(own_row(), own_column());
     const float* data = advanced(guide.data + block.item * guide.item, first * int(guide.channel));
-    UNROLL for (int y = 0; y < UP * OWN_ROWS; ++y)
-      UNROLL for (int x = 0; x < UP; ++x) {
-        const int row = min(UP * site.y + y, int(guide.rows) - 1);
-        const int column = min(UP * site.x + x, int(guide.columns) - 1);
+    UNROLL for (int y = 0; y < UP.x * OWN_ROWS; ++y)
+      UNROLL for (int x = 0; x < UP.x; ++x) {
+        const int row = min(UP.x * site.y + y, int(guide.rows) - 1);
+        const int column = min(UP.x * site.x + x, int(guide.columns) - 1);
         const float* from = advanced(data, row * int(guide.row) + column * int(guide.column));
-        GuideVector& vector = vectors[y % UP][x][y / UP];
+        GuideVector& vector = vectors[y % UP.x][x][y / UP.x];
         if constexpr (GUIDE_ACCESS == PIXEL_BYTES) vector = load_global<GuideVector>(from);
         else UNROLL for (int c = 0; c < 4; ++c) {
           const bool exists = GUIDES % 4 == 0 || first + c < GUIDES;
@@ -53,14 +54,14 @@ struct Centers {
   }
 };
 
-struct Gaussian {
+struct StagedGaussian {
   const StagedGuide& guide;
   const Block& block;
   float k[WINDOW.y][WINDOW.x][OWN_ROWS] = {};  // the squared distances, until `finish`
   Centers ahead;
 
-  DEVICE Gaussian(const StagedGuide& guide, const Block& block) : guide(guide), block(block) {
-    if (UP > 1) ahead.fetch(guide.centers, block, 0);
+  DEVICE StagedGaussian(const StagedGuide& guide, const Block& block) : guide(guide), block(block) {
+    if (UP.x > 1) ahead.fetch(guide.centers, block, 0);
   }
 
   // Adds one vector of a patch P, which has COUNT channels from `first`.
@@ -70,7 +71,7 @@ struct Gaussian {
     if (SCALED) UNROLL for (int c = 0; c < COUNT; ++c)
       scale[c] = fast_reciprocal(guide.sigma[min(first + c, GUIDES - 1)]);
     Centers centers;
-    if constexpr (UP == 1) {
+    if constexpr (UP.x == 1) {
       centers.read<P>(own);
     } else {
       centers = ahead;
@@ -81,8 +82,8 @@ struct Gaussian {
         const auto neighbour =
             load_shared<GuideVector>(own + row * P::ROW + shift * COLUMN_RUN * PIXEL_BYTES);
         UNROLL for (int u = 0; u < WINDOW.y; ++u)
-          UNROLL for (int phase = 0; phase < UP; ++phase) {
-            const int r = row - drop_of(u), t = first_tap_at(shift) + UP - 1 - phase;
+          UNROLL for (int phase = 0; phase < UP.x; ++phase) {
+            const int r = row - drop_of(u), t = first_tap_at(shift) + UP.x - 1 - phase;
             if (!below(r, OWN_ROWS) || !below(t, WINDOW.x)) continue;
             UNROLL for (int c = 0; c < COUNT; ++c) {
               const float e = neighbour[c] - centers.vectors[row_phase(u)][phase][r][c];
@@ -102,7 +103,7 @@ struct Gaussian {
           // An absent tap meets an x of zero. Its K can stay, if any NaN in it would be in the
           // middle tap too.
           const bool counts =
-              (!NORMALIZE && UP == 1) ||
+              (!NORMALIZE && UP.x == 1) || BORDER != ABSENT ||
               guide.neighbours.holds({site.y + row_reach(u), site.x + column_reach(t)});
           const float weight = fast_exp2(k[u][t][r] * exponent);
           total += k[u][t][r] = counts ? weight : 0;

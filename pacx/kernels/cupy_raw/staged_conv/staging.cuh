@@ -120,6 +120,9 @@ template <class P, int VECTORS, class T> struct ByChannels {
   static constexpr int BYTES = P::ACCESS, PER_PIXEL = VECTORS * PIXEL_BYTES / BYTES;
   static constexpr int SLOTS = BLOCK_ITEMS * P::COLUMNS * PER_PIXEL;
 
+  // A column's pixels lie one stride apart. Otherwise each is looked up.
+  static constexpr bool EVEN_ROWS = !LINE && !Region<P, T>::BORDERED;
+
   // A bit for each of the patch's rows that the picture has.
   static DEVICE unsigned held_rows(const Region<P, T>& region) {
     const int top = pinned(region.corner.y);
@@ -132,8 +135,8 @@ template <class P, int VECTORS, class T> struct ByChannels {
   struct Slot {
     T* first;
     char* place;
-    int stride;
-    unsigned rows;
+    int stride, offsets[P::ROWS];
+    unsigned rows = 0;
 
     DEVICE Slot(const Region<P, T>& region, int count, char* patch, unsigned held, unsigned slot) {
       const unsigned byte = slot % PER_PIXEL * BYTES, channel = byte / sizeof(T);
@@ -142,11 +145,19 @@ template <class P, int VECTORS, class T> struct ByChannels {
       const auto spot = region.find(item, 0, column);
       place = patch + pinned(byte / PIXEL_BYTES * P::PLANE + byte % PIXEL_BYTES +
                              P::place(item * P::ROWS * P::COLUMNS + column));
-      rows = spot.has_column & (count >= VECTORS * P::LENGTH || int(channel) < count) ? held : 0;
+      if (EVEN_ROWS) rows = spot.has_column ? held : 0;
+      else UNROLL for (int row = 0; row < P::ROWS; ++row) {
+        const auto own = region.find(item, row, column);
+        offsets[row] = own.offset + channel, rows |= unsigned(own.is_held) << row;
+      }
+      if (count < VECTORS * P::LENGTH && int(channel) >= count) rows = 0;
       stride = rows ? int(region.volume.row) * P::ROW_STEP : 0;
-      first = advanced(region.data, spot.offset + channel);
+      first = EVEN_ROWS ? advanced(region.data, spot.offset + channel) : region.data;
     }
-    DEVICE T* value(int row) const { return row ? advanced(first, stride, row) : first; }
+    DEVICE T* value(int row) const {
+      if (!EVEN_ROWS) return advanced(first, offsets[row]);
+      return row ? advanced(first, stride, row) : first;
+    }
     DEVICE Word holds(int row) const { return rows & 1u << row; }
   };
 
@@ -188,7 +199,7 @@ template <class P, int VECTORS, class T> struct ByChannels {
 // A lane takes LENGTH adjacent pixels of LENGTH channels, a vector of each channel. Those land
 // where the pixels' vectors belong, and the warp that copied them then transposes them in place.
 template <class P, int VECTORS, class T> struct ByRows {
-  static constexpr int LENGTH = P::LENGTH, FACTOR = P::COLUMN_PHASES;
+  static constexpr int LENGTH = P::LENGTH, FACTOR = P::FACTOR;
 
   // From the start of a share. It is swizzled, so that eight lanes write to different banks.
   static DEVICE int landing(unsigned loader, unsigned channel) {

@@ -6,12 +6,38 @@
 #include "fragments.cuh"
 #include "kernel_arrays.cuh"
 
+#ifndef PLANNED
+constexpr int WARP_FRAGMENTS = 4;  // of the channels that the kernel writes
+constexpr int CHANNEL_WARPS = 1;   // how many warps share out a part of those
+constexpr bool IS_GIVEN = false;   // K and its gradient are the stage's own arrays
+#endif
+
+constexpr int PART = CHANNEL_WARPS * WARP_FRAGMENTS * FRAGMENT_CHANNELS;
 constexpr int PACKED_ROWS = 4;
 constexpr int OWN_ROWS = BLOCK_ROWS * BLOCK_COLUMNS / THREADS;
 static_assert(OWN_ROWS * THREADS == BLOCK_ROWS * BLOCK_COLUMNS && PACKED_ROWS % OWN_ROWS == 0);
 
 DEVICE int own_row() { return threadIdx.x / BLOCK_COLUMNS * OWN_ROWS; }
 DEVICE int own_column() { return threadIdx.x % BLOCK_COLUMNS; }
+
+// Which strips of sites a warp has, one in each of ROWS rows, and which channels of a part.
+template <int ROWS> struct WarpStrips {
+  static constexpr int ACROSS = BLOCK_COLUMNS / STRIP, DOWN = BLOCK_ROWS / ROWS;
+  static_assert(WARPS == ACROSS * DOWN * CHANNEL_WARPS);
+  const int row = warp() / ACROSS % DOWN * ROWS, column = warp() % ACROSS * STRIP;
+  const int channel_warp = CHANNEL_WARPS > 1 ? warp() / (ACROSS * DOWN) : 0;
+
+  // Calls f(column phase, row, place) with this lane's place in each of its strips of a patch P.
+  template <class P, class F> DEVICE void for_each_strip(char* patch, F f) const {
+    patch += channel_warp * WARP_FRAGMENTS * FRAGMENT_VECTORS * P::PLANE;
+    patch = Sums<WARP_FRAGMENTS>::lane_in<P>(patch + P::offset(row, column));
+    UNROLL for (int p = 0; p < P::FACTOR; ++p)
+      UNROLL for (int r = 0; r < ROWS; ++r) f(p, r, patch + P::offset(r, 0, 0, p));
+  }
+  template <class P> DEVICE void store(const Sums<WARP_FRAGMENTS> (*sums)[ROWS], char* to) const {
+    for_each_strip<P>(to, [&](int p, int r, char* place) { sums[p][r].template store<P>(place); });
+  }
+};
 
 // Some rows of one column, in registers.
 template <class T, int ROWS> struct Column {
@@ -67,6 +93,8 @@ template <class T> struct TapTile {
   }
 };
 
+DEVICE TapTile<Stored> kernel_tile() { return {shared_memory()}; }
+
 // A row of taps of K or its gradient, for a thread's own sites. If BY_INPUT those are x's, and each
 // tap lies at the site of y that reads them by it.
 template <class T, bool BY_INPUT> struct OwnTaps {
@@ -91,12 +119,11 @@ template <class T, bool BY_INPUT> struct OwnTaps {
   DEVICE T* at(int t, int r) const { return advanced(rows[r], plane, t) - shift(t); }
 };
 
-// Fills a thread's own part of the tile. read(u, values) loads a row of taps, as floats or as bits.
+// Fills a thread's own part of K's tile. read(u, values) loads a row of taps, as floats or as bits.
 // As many rows are in flight as so many registers hold.
-template <class Value, int REGISTERS, class Read>
-DEVICE void fill_own_taps(const TapTile<Stored>& tile, Read read) {
+template <class Value, int REGISTERS, class Read> DEVICE void fill_own_taps(Read read) {
   constexpr int AT_ONCE = larger(REGISTERS / (WINDOW.x * OWN_ROWS), 1);
-  const TapTile<Stored> own = tile.own();
+  const TapTile<Stored> own = kernel_tile().own();
   UNROLL for (int first = 0; first < WINDOW.y; first += AT_ONCE) {
     Value values[AT_ONCE][WINDOW.x][OWN_ROWS];
     UNROLL for (int u = 0; u < AT_ONCE && first + u < WINDOW.y; ++u) read(first + u, values[u]);
@@ -107,9 +134,8 @@ DEVICE void fill_own_taps(const TapTile<Stored>& tile, Read read) {
 }
 
 template <bool BY_INPUT, int REGISTERS>
-DEVICE void read_kernel(const TapTile<Stored>& tile, const KernelPlanes<const Stored>& kernel,
-                        const Block& block, WindowSlice part) {
-  fill_own_taps<Word, REGISTERS>(tile, [&](int u, auto& bits) {
+DEVICE void read_kernel(KernelPlanes<const Stored> kernel, const Block& block, WindowSlice part) {
+  fill_own_taps<Word, REGISTERS>([&](int u, auto& bits) {
     const OwnTaps<const Stored, BY_INPUT> taps(kernel, block, part, u);
     UNROLL for (int t = 0; t < WINDOW.x; ++t)
       UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
@@ -120,12 +146,11 @@ DEVICE void read_kernel(const TapTile<Stored>& tile, const KernelPlanes<const St
 }
 
 template <int REGISTERS>
-DEVICE void read_given_kernel(const TapTile<Stored>& tile, const GivenTaps<const float>& kernel,
-                              const Block& block, WindowSlice part) {
+DEVICE void read_given_kernel(GivenTaps<const float> kernel, const Block& block, WindowSlice part) {
   const int column = pinned(own_column());
   const Pixel site = block.site(own_row(), column);
   const float* first = kernel.first(block.item + item_at(column), part, site);
-  fill_own_taps<float, REGISTERS>(tile, [&](int u, auto& values) {
+  fill_own_taps<float, REGISTERS>([&](int u, auto& values) {
     UNROLL for (int t = 0; t < WINDOW.x; ++t)
       UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
         const int down = r * DILATION.y;

@@ -13,13 +13,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from pacx.kernels.cupy_raw.common.pictures import rounded_up
-from pacx.kernels.cupy_raw.plan.schedule import (
-    RESERVED_BYTES,
-    VECTOR_BYTES,
-    WARP,
-    Triple,
-    ceil_div,
-)
+from pacx.kernels.cupy_raw.plan.schedule import RESERVED_BYTES, VECTOR_BYTES, WARP, Triple, ceil_div
 from pacx.kernels.cupy_raw.staged_conv.lattice import (
     FRAGMENT_CHANNELS,
     STRIP,
@@ -27,6 +21,7 @@ from pacx.kernels.cupy_raw.staged_conv.lattice import (
     Lattice,
     Patch,
     Work,
+    shifts,
 )
 from pacx.spec.geometry import Shape
 
@@ -140,7 +135,8 @@ def choose(ways: Ways, layer: Layer, size: Shape, *options: object) -> Tiling | 
 @lru_cache(maxsize=64)
 def _fitting(ways: Ways, layer: Layer, *options: object) -> tuple[list[Tiling], Tiling | None]:
     """The best for each shape of block and count of parts, and the best for large pictures."""
-    tilings = [tiling for tiling in ways(layer, *options) if tiling.resident(layer.shared_bytes)]
+    listed = ways(layer, *options) if layer.lattices else ()
+    tilings = [tiling for tiling in listed if tiling.resident(layer.shared_bytes)]
     tilings.sort(key=lambda tiling: tiling.cost(layer, LARGE))
     best: dict[object, Tiling] = {}
     for tiling in tilings:
@@ -167,7 +163,7 @@ def _reading_kernel(layer: Layer, lattice: Lattice) -> Work:
 def adapting(layer: Layer, size: Shape, guides: int) -> float:
     """The clocks of a launch that makes K and stores it."""
     lattice, sites = layer.lattices[0], prod(size) / layer.multiprocessors
-    moved = 4 * guides * lattice.up**2 + lattice.taps * layer.y.item
+    moved = 4 * guides * lattice.phases**2 + lattice.taps * layer.y.item
     return sites * max(lattice.taps * (0.7 * guides + 12) / WARP, moved / MEMORY_BYTES) + 4000
 
 
@@ -178,8 +174,8 @@ def forward(layer: Layer, guides: int, guide: Access) -> Iterator[Tiling]:
     for lattice, warps, rows, fragments in product(
         layer.lattices, (4, 8), (8, 4, 7), range(1, most + 1)
     ):
-        up, stride, sites = lattice.up, lattice.stride, lattice.sites
-        channel_warps = _channel_warps(lattice, warps, 8 if rows == 7 else rows)
+        (depth, down, across), sites, phases = lattice.axes, lattice.sites, lattice.phases
+        up, channel_warps = across.up, _channel_warps(lattice, warps, 8 if rows == 7 else rows)
         strips, own_rows = rows + lattice.tap_rows - 1, sites // (warps * WARP)
         if not channel_warps or (rows == 7 and lattice.rows > 8):
             continue
@@ -190,26 +186,26 @@ def forward(layer: Layer, guides: int, guide: Access) -> Iterator[Tiling]:
             registers = max(registers, (lattice.taps + 8 * up * up) * own_rows + 40)
         part = channel_warps * fragments * FRAGMENT_CHANNELS
         parts, part_vectors = layer.groups * ceil_div(layer.outputs, part), layer.vectors(part)
-        passes = layer.inputs // layer.segment * lattice.depths
+        passes = layer.inputs // layer.segment * depth.window
         used = lattice._replace(rows=7) if rows == 7 else lattice
-        patch, result = used.haloed(layer.x, stride), used.own(layer.y, up)
-        seen = lattice.haloed(guide, 1)._replace(rows=lattice.rows + lattice.shifts(-2) - 1)
+        patch, result = used.haloed(layer.x), used.own(layer.y, of_y=True)
+        seen = lattice.haloed(guide)._replace(rows=lattice.rows + shifts(down) - 1)
 
         # One pass through the inputs, and then a part's.
-        slabs, steps = ceil_div(vectors, FORWARD_SLAB), lattice.window[1] * up * stride
+        slabs, steps = ceil_div(vectors, FORWARD_SLAB), across.window * phases
         products = lattice.taps * rows * fragments * vectors / 2
-        loaded = (lattice.shifts(-1) * up if up > 1 else steps) * strips * vectors * 2
+        loaded = (shifts(across) * phases if up > 1 else steps) * strips * vectors * 2
         per_tap = vectors * fragments + slabs * rows * layer.y.item / 4
         scaling = lattice.taps * rows * (vectors * 2 * layer.y.item + slabs)
         each = Work(products, lattice.taps * per_tap + loaded, 2 * products + scaling + 40 * steps)
-        each = each.times(warps).plus(patch.moving(vectors).times(up * stride))
+        each = each.times(warps).plus(patch.moving(vectors).times(phases))
         each = each.plus(Work(l2_bytes=lattice.taps * part * vectors * VECTOR_BYTES))
         setup = _reading_kernel(layer, lattice)
-        if len(lattice.axes) == 3 or layer.heads > 1:
+        if lattice.rank == 3 or layer.heads > 1:
             each, setup = each.plus(setup), Work()
         if guides:
             pairs = lattice.taps * sites / WARP
-            neighbours = warps * guides * lattice.shifts(-1) * (own_rows + lattice.shifts(-2) - 1)
+            neighbours = warps * guides * shifts(across) * (own_rows + shifts(down) - 1)
             setup = Work(0, neighbours + pairs, pairs * (2.2 * guides + 6), waits=1)
             staging = seen.moving(guide_vectors).times(up * up)
             # Transposed, the guide comes from memory in half-used sectors, so its halo costs more.
@@ -221,46 +217,50 @@ def forward(layer: Layer, guides: int, guide: Access) -> Iterator[Tiling]:
         sizes |= {**_accesses(patch, result), "GUIDE_ACCESS": seen.access.kind if guides else 0}
         kernel_bytes = lattice.taps * sites * layer.y.item
         plane = max(patch.plane_bytes(FORWARD_SLAB), bool(guides) * seen.plane_bytes(FORWARD_SLAB))
-        is_single = parts * up * passes * stride == 1
+        is_single = parts * passes * phases == 1
         second = min(max(vectors - FORWARD_SLAB, guide_vectors), 2) if is_single else FORWARD_SLAB
         for buffers in (2, 1):
             first, last = FORWARD_SLAB * plane, (buffers - 1) * second * plane
-            if parts * up > 1:
+            if parts * down.up > 1:
                 shared = kernel_bytes + max(first, result.bytes(part_vectors)) + last
             else:
                 shared = max(kernel_bytes + first + last, result.bytes(part_vectors))
-            stalled = Work(waits=(2 - buffers) * slabs * up * stride)
-            total = each.plus(stalled).times(passes).plus(leaving.times(up))
+            stalled = Work(waits=(2 - buffers) * slabs * phases)
+            total = each.plus(stalled).times(passes).plus(leaving.times(down.up))
             yield Tiling(lattice, warps, registers, buffers, shared, sizes, setup, total, parts)
 
 
 def grad_input(layer: Layer, result: Access, wants_kernel: bool) -> Iterator[Tiling]:
     vectors, rows = layer.vectors(layer.outputs), PACKED_ROWS
-    slab_sizes = sorted({min(vectors, size) for size in (2, 4, 6)})
+    slab_sizes = sorted({min(vectors, size) for size in (2, 4, 6, 8)})
     most = min(ceil_div(layer.segment, FRAGMENT_CHANNELS), 6)
     for lattice, warps, fragments, slab in product(
         layer.lattices, (4, 8), range(1, most + 1), slab_sizes
     ):
-        up, stride, sites = lattice.up, lattice.stride, lattice.sites
-        if not (channel_warps := _channel_warps(lattice, warps, rows)):
+        (depth, down, across), sites, phases = lattice.axes, lattice.sites, lattice.phases
+        channel_warps = _channel_warps(lattice, warps, rows)
+        if not channel_warps or (slab > 6 and fragments > 1):
             continue
-        registers = 16 * fragments * stride * (1 + wants_kernel) + slab * (10 + fragments) + 66
+        sums = 16 * fragments * across.stride * (1 + wants_kernel)
+        live = rows + lattice.tap_rows - 1 if across.stride > 1 else rows + 1  # strips
+        registers = sums + slab * (2 * live + fragments) + 66
         part = channel_warps * fragments * FRAGMENT_CHANNELS
         segments = layer.groups * layer.inputs // (layer.heads * layer.segment)
         parts, part_vectors = segments * ceil_div(layer.segment, part), layer.vectors(part)
-        patch, own = lattice.haloed(layer.y, up, of_y=True), lattice.own(layer.x, stride)
-        written, slabs = lattice.own(result, stride), ceil_div(vectors, slab)
+        patch, own = lattice.haloed(layer.y, of_y=True), lattice.own(layer.x)
+        written, slabs = lattice.own(result), ceil_div(vectors, slab)
 
         # One depth of the window, and then a part.
         products = lattice.taps * rows * fragments * vectors / 2
-        strips = up * stride * lattice.window[1] * (rows + lattice.tap_rows - 1)
+        steps = shifts(across) if across.stride > 1 else across.window
+        strips = phases * steps * (rows + lattice.tap_rows - 1)
         loaded = lattice.taps * (vectors * fragments + 12 * slabs) + strips * 2 * vectors
         issued = products + lattice.taps * slabs * (32 * fragments + 60)
         each = Work(products, loaded, issued).times(warps)
-        each = each.plus(patch.moving(vectors).times(up * stride))
+        each = each.plus(patch.moving(vectors).times(phases))
         each = each.plus(Work(l2_bytes=lattice.taps * part * vectors * VECTOR_BYTES))
         setup = _reading_kernel(layer, lattice).times(1 + wants_kernel)
-        if len(lattice.axes) == 3:
+        if lattice.rank == 3:
             each, setup = each.plus(setup), Work()
         ends = own.moving(part_vectors).plus(written.moving(part_vectors, False), Work(waits=1.5))
 
@@ -268,13 +268,13 @@ def grad_input(layer: Layer, result: Access, wants_kernel: bool) -> Iterator[Til
         sizes["FENCED"] = registers > FENCED_REGISTERS
         sizes |= {**_accesses(own, patch), "GRAD_X_ACCESS": written.access.kind}
         tiles = lattice.taps * sites * (layer.y.item + 4 * wants_kernel * channel_warps)
-        second = min(vectors - slab, slab) if up * lattice.depths == 1 else slab
+        second = min(vectors - slab, slab) if down.up * depth.window == 1 else slab
         for buffers in (2, 1):
             last = (second if buffers == 2 else slab) * patch.plane_bytes(slab)
             shared = tiles + (buffers - 1) * patch.bytes(slab)
             shared += max(last, own.bytes(part_vectors), written.bytes(part_vectors))
-            stalled = Work(waits=(2 - buffers) * slabs * up * stride)
-            total = each.plus(stalled).times(lattice.depths).plus(ends.times(stride))
+            stalled = Work(waits=(2 - buffers) * slabs * phases)
+            total = each.plus(stalled).times(depth.window).plus(ends.times(down.stride))
             yield Tiling(
                 lattice, warps, registers, buffers, shared, sizes, setup, total, parts, layer.heads
             )
@@ -285,22 +285,24 @@ def grad_weight(layer: Layer) -> Iterator[Tiling]:
     summed = 2 * layer.y.length
     counts = [s for s in product(range(1, 5), repeat=3) if prod(s) <= 4]
     lattices = [lattice for lattice in layer.lattices if lattice.rows <= 8]
-    most = [min(ceil_div(n, FRAGMENT_CHANNELS), 5) for n in (layer.segment, layer.outputs)]
-    fragments = product(range(1, most[0] + 1), range(1, most[1] + 1))
+    depth, down, across = layer.lattices[0].axes
+    most = [ceil_div(n, FRAGMENT_CHANNELS) for n in (layer.segment, layer.outputs)]
+    widest = [8] * (down.window == 1 or most[0] == 1)  # where a warp has few rows of sums
+    fragments = product(*[[n for n in [1, 2, 3, 4, 5, *widest] if n <= each] for each in most])
     for lattice, count, (input_fragments, output_fragments) in product(lattices, counts, fragments):
         input_warps, output_warps, column_warps = count
-        warps, tap_rows = lattice.window[1] * prod(count), lattice.tap_rows
+        warps, tap_rows = across.window * prod(count), lattice.tap_rows
         pairs = ceil_div(tap_rows * input_fragments, 2)
         registers = 4 * pairs * output_fragments + 2 * tap_rows * input_fragments + 48
         inputs = input_warps * input_fragments * FRAGMENT_CHANNELS
         outputs = output_warps * output_fragments * FRAGMENT_CHANNELS
-        if warps > 12 or lattice.columns % (summed * column_warps):
+        if warps > max(across.window, 12) or lattice.columns % (summed * column_warps):
             continue
         parts = layer.groups * layer.inputs // layer.segment * ceil_div(layer.segment, inputs)
-        parts *= ceil_div(layer.outputs, outputs) * lattice.depths * lattice.up * lattice.stride
-        patch, own = lattice.haloed(layer.x, lattice.stride), lattice.own(layer.y, lattice.up)
+        parts *= ceil_div(layer.outputs, outputs) * depth.window * lattice.phases
+        patch, own = lattice.haloed(layer.x), lattice.own(layer.y, of_y=True)
         input_vectors, output_vectors = layer.vectors(inputs), layer.vectors(outputs)
-        kernel_bytes = tap_rows * lattice.window[1] * lattice.sites * layer.y.item
+        kernel_bytes = tap_rows * across.window * lattice.sites * layer.y.item
 
         loaded = input_fragments * (lattice.rows + tap_rows - 1) / lattice.rows + output_fragments
         products = pairs * output_fragments

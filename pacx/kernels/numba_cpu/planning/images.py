@@ -42,6 +42,8 @@ def plane_mover(way: Way, image: Image, listed: Spans, at_once: int) -> Routine:
     if way == "total":
         return spans.add_totals
     is_transposed = image.c == 1 and image.x != 1 and at_once >= FEWEST_TRANSPOSED
+    if way == "read" and image.step == 4 and image.itemsize == 4:
+        is_transposed = False  # four channels of float32 are read faster one by one
     if is_transposed or image.taps_are_channels:
         put = specialised(spans.put_pixels, ADDS=way == "add")
         return spans.read_pixels if way == "read" else put

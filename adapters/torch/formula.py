@@ -1,6 +1,6 @@
 """A call in standard torch operations, for ONNX. Higher derivatives share its affinities.
 
-Tensors here are `(batch, channel, tap, output)`. It unfolds one row of the window at a time.
+Tensors here are `(batch, channel, tap, output)`. Many channels are unfolded in parts of the window.
 """
 
 from __future__ import annotations
@@ -16,13 +16,12 @@ from torch import Tensor
 
 from pacx.adapters.torch.dual import Dual, linear
 from pacx.adapters.torch.tensors import problem_of, shapes_and_dtypes
-from pacx.adapters.torch.unfold import by_row, flat, gather, offsets, rows
+from pacx.adapters.torch.unfold import Windows, flat, offsets, parts_of, taps_in
 from pacx.adapters.wide_guides import Precision
 from pacx.affinity import KINDS, Gaussian
 from pacx.affinity.base import Taps
 from pacx.affinity.gaussian import SHRINK
-from pacx.spec.geometry import Geometry
-from pacx.spec.problem import Call, Problem, lead_of, result_dtype
+from pacx.spec.problem import Call, Problem, result_dtype
 
 Operands = dict[str, Tensor]
 
@@ -37,14 +36,15 @@ def evaluate(call: Call) -> tuple[Tensor, ...]:
         )
     problem, (_, dtypes) = problem_of(call), shapes_and_dtypes(call)
     operands = working_operands(problem, call)
+    windows = windows_of(problem, operands)
     if call.options.operator == "correlate":
-        return (_correlate(problem, operands).to(call.arrays["center"].dtype),)
+        return (_correlate(problem, operands, windows).to(call.arrays["center"].dtype),)
     if problem.is_kernel_given:
         kernel = flat(operands["kernel"], problem.geometry)
         defined = torch.ones_like(kernel[:, :1, :1], dtype=torch.bool)
     else:
-        kernel, defined = adapt(problem, operands)
-    y = kernel if call.options.operator == "kernel" else _apply(problem, operands, kernel)
+        kernel, defined = adapt(problem, operands, windows)
+    y = kernel if call.options.operator == "kernel" else _apply(problem, operands, windows, kernel)
     # A trace of one item does not tell which picture has the batch. A convolution's own result will
     # not do: TorchScript's exporter takes its batch for a constant.
     batch = operands.get("x", kernel).shape[0]
@@ -71,14 +71,18 @@ def working_operands(problem: Problem, call: Call) -> Operands:
     return numbers | {name: tensor.to(dtype) for name, tensor in call.arrays.items()}
 
 
+def windows_of(problem: Problem, operands: Operands) -> Windows:
+    return Windows(problem.geometry, next(iter(operands.values())))
+
+
 def is_exponential(problem: Problem) -> bool:
     return problem.options.affinity is None or KINDS[problem.options.affinity].is_exponential
 
 
 def affinity(
-    problem: Problem, operands: Mapping[str, Any], counts: Tensor | None = None
+    problem: Problem, operands: Mapping[str, Any], windows: Windows, counts: Tensor | None = None
 ) -> Iterator[Any]:
-    """The affinity's formula, row by row, of tensors or of `Dual`s.
+    """The affinity's formula, part by part, of tensors or of `Dual`s.
 
     It reads no tap where `counts` is false.
     """
@@ -95,35 +99,41 @@ def affinity(
         taps = taps.unflatten(1, (problem.heads, -1))  # type: ignore[no-untyped-call]
         return taps if counted is None else torch.where(counted[:, :, None], taps, 0)
 
-    center, row_offsets = _center(problem, operands), offsets(geometry, _value(guide))
-    for neighbour, offset, counted in zip(
-        _rows_of(guide, geometry.neighbours()),
-        by_row(row_offsets, geometry),
-        [None] * geometry.window[0] if counts is None else by_row(counts, geometry),
-        strict=True,
-    ):
+    center, tap_offsets = _center(problem, operands), offsets(geometry, _value(guide))
+    parts = parts_of(geometry, problem.guide_channels)
+    in_guide = Windows(geometry.neighbours(), _value(guide)) if geometry.transposed else windows
+    for part, neighbour in zip(parts, _in_parts(guide, in_guide, parts), strict=True):
+        counted = None if counts is None else taps_in(counts, part)
+        offset = taps_in(tap_offsets, part)[:, None]
         f, z = (linear(partial(by_head, counted), taps) for taps in (neighbour, center))
-        taps = Taps(f, z, Dual(offset[:, None]) if isinstance(guide, Dual) else offset[:, None])
+        taps = Taps(f, z, Dual(offset) if isinstance(guide, Dual) else offset)
         found = kind.formula(taps, dict(problem.options.flags), parameters)
         yield linear(lambda values: values.squeeze(-3), found)
 
 
-def tap_weights(problem: Problem, operands: Operands) -> tuple[Tensor, Tensor]:
-    """`v`, one where a tap is present, and `M`."""
-    geometry, like = problem.geometry, operands[lead_of(problem.options, operands)]
-    outside = float(geometry.border == "zeros")
-    present = gather(like.new_ones((1, 1, *geometry.input)), geometry, outside=outside)
+def tap_weights(problem: Problem, operands: Operands, windows: Windows) -> Tensor:
+    """`M`."""
     if problem.masked:
-        return present, gather(operands["mask"], geometry, outside=outside)
+        return windows.whole(operands["mask"], float(problem.geometry.border == "zeros"))
+    present = _present(operands, windows)
     keeps_absent = problem.options.operator == "kernel" and not problem.has_divisor
-    return present, torch.ones_like(present) if keeps_absent else present
+    return torch.ones_like(present) if keeps_absent else present
 
 
-def divisor(problem: Problem, weighted: Tensor, present: Tensor, mask: Tensor) -> Tensor:
+def _present(operands: Operands, windows: Windows) -> Tensor:
+    """`v`: one where a tap is present."""
+    ones = next(iter(operands.values())).new_ones((1, 1, *windows.geometry.input))
+    return windows.whole(ones, float(windows.geometry.border == "zeros"))
+
+
+def divisor(
+    problem: Problem, operands: Operands, windows: Windows, weighted: Tensor, mask: Tensor
+) -> Tensor:
     if problem.options.normalize:
         return weighted.sum(2, keepdim=True)
     if problem.masked:
-        return mask.sum(2, keepdim=True) / present.sum(2, keepdim=True).clamp(min=1)
+        present = _present(operands, windows).sum(2, keepdim=True)
+        return mask.sum(2, keepdim=True) / present.clamp(min=1)
     return torch.ones_like(mask[:, :, :1])
 
 
@@ -136,11 +146,11 @@ def _value(operand: Any) -> Tensor:
     return value
 
 
-def _rows_of(image: Any, geometry: Geometry) -> Iterator[Any]:
+def _in_parts(image: Any, windows: Windows, parts: list[slice]) -> Iterator[Any]:
     if not isinstance(image, Dual):
-        return rows(image, geometry)
-    tangents = repeat(None) if image.tangent is None else rows(image.tangent, geometry)
-    return map(Dual, rows(image.value, geometry), tangents)
+        return windows.in_parts(image, parts)
+    tangents = repeat(None) if image.tangent is None else windows.in_parts(image.tangent, parts)
+    return map(Dual, windows.in_parts(image.value, parts), tangents)
 
 
 def _per_channel(shape: tuple[int, int], parameter: Tensor) -> Tensor:
@@ -148,25 +158,33 @@ def _per_channel(shape: tuple[int, int], parameter: Tensor) -> Tensor:
 
 
 def _center(problem: Problem, operands: Mapping[str, Any]) -> Any:
-    if problem.has_center:
-        return linear(lambda center: center.flatten(2)[:, :, None], operands["center"])
-    smoothing, rank = operands.get("smoothing"), len(problem.geometry.axes)
+    geometry, smoothing = problem.geometry, operands.get("smoothing")
+    keeps_size = not geometry.cells and all(
+        axis.stride == 1 and axis.window % 2 == 1 and axis.pad == axis.middle * axis.dilation
+        for axis in geometry.neighbours().axes
+    )
+    center = operands.get("center", operands["guide"])
+    if problem.has_center or (keeps_size and smoothing is None):
+        return linear(lambda pixels: pixels.flatten(2)[:, :, None], center)
+    rank = len(geometry.axes)
     window = (1,) * rank if smoothing is None else tuple(map(int, _value(smoothing).shape))
-    around = linear(partial(gather, geometry=problem.geometry.centers(window)), operands["guide"])
+    around = linear(Windows(geometry.centers(window), _value(center)).whole, center)
     if smoothing is None:
         return around
     return (around * linear(lambda taps: taps.reshape(-1, 1), smoothing)).sum(2, keepdim=True)
 
 
-def adapt(problem: Problem, operands: Operands) -> tuple[Tensor, Tensor]:
+def adapt(problem: Problem, operands: Operands, windows: Windows) -> tuple[Tensor, Tensor]:
     """`K`, and where its divisor is not zero."""
-    present, mask = tap_weights(problem, operands)
-    counts, value = mask != 0, torch.zeros_like(present[..., :1])
+    mask = tap_weights(problem, operands, windows)
+    counts = mask != 0
     is_gaussian = problem.options.affinity == Gaussian.kind
     if is_gaussian and problem.options.normalize:
-        value = _gaussian_from_nearest(problem, operands, counts)
+        value = _gaussian_from_nearest(problem, operands, windows, counts)
     elif problem.options.affinity is not None:
-        value = torch.cat(list(affinity(problem, operands)), 2)
+        value = torch.cat(list(affinity(problem, operands, windows)), 2)
+    else:
+        value = mask.new_zeros((1, 1, problem.geometry.taps, 1))
     if is_exponential(problem):
         lowest = torch.finfo(value.dtype).min
         if problem.options.normalize and not is_gaussian:  # as `_gaussian_from_nearest` does
@@ -178,18 +196,20 @@ def adapt(problem: Problem, operands: Operands) -> tuple[Tensor, Tensor]:
             value = value - torch.where(counts, value, lowest).amax(2, keepdim=True)
         value = torch.where(counts, value, 0).exp()  # an overflow would make the gradient NaN
     weighted = torch.where(counts, value * mask, 0)
-    by = divisor(problem, weighted, present, mask)
+    by = divisor(problem, operands, windows, weighted, mask)
     return divide(weighted, by) if problem.has_divisor else weighted, by != 0
 
 
-def _gaussian_from_nearest(problem: Problem, operands: Operands, counts: Tensor) -> Tensor:
+def _gaussian_from_nearest(
+    problem: Problem, operands: Operands, windows: Windows, counts: Tensor
+) -> Tensor:
     """The exponents, less the largest that counts. At a tiny sigma they alone would overflow."""
     sigmas = {name: operands[name] for name in ("sigma", "spatial_sigma") if name in operands}
     least = torch.cat([sigma.reshape(-1) for sigma in sigmas.values()]).amin(0)
     # One for any usual sigma, so that the model can be converted to float16.
     shrink = torch.where(least < _TINY_SIGMA, SHRINK, torch.ones_like(least))
     widened = {name: sigma / shrink for name, sigma in sigmas.items()}
-    value = torch.cat(list(affinity(problem, operands | widened)), 2)
+    value = torch.cat(list(affinity(problem, operands | widened, windows)), 2)
     if problem.has_logits:
         counts = counts & (flat(operands["logits"], problem.geometry) != -inf)
     lowest = torch.finfo(value.dtype).min
@@ -198,38 +218,36 @@ def _gaussian_from_nearest(problem: Problem, operands: Operands, counts: Tensor)
     return (value - nearest) / (shrink * shrink)
 
 
-def _correlate(problem: Problem, operands: Operands) -> Tensor:
+def _correlate(problem: Problem, operands: Operands, windows: Windows) -> Tensor:
     guide, center = operands["guide"], _center(problem, operands)
     by_head = [
         (taps * center).unflatten(1, (problem.heads, -1)).sum(2)
-        for taps in rows(guide, problem.geometry)
+        for taps in windows.in_parts(guide, parts_of(problem.geometry, problem.guide_channels))
     ]
-    present = tap_weights(problem, operands)[0]
+    present = _present(operands, windows)
     scores = torch.where(present != 0, torch.cat(by_head, 2) * operands["scale"], 0)
     # A trace of one item does not tell which picture has the batch.
     return scores.reshape(scores.shape[0], *problem.result_shape[1:])
 
 
-def _apply(problem: Problem, operands: Operands, kernel: Tensor) -> Tensor:
+def _apply(problem: Problem, operands: Operands, windows: Windows, kernel: Tensor) -> Tensor:
     geometry, options, x = problem.geometry, problem.options, operands["x"]
     if problem.masked:
         x = torch.where(operands["mask"] != 0, x, 0)
     if problem.is_kernel_given:  # it may hold anything where a tap is absent
-        kernel = torch.where(tap_weights(problem, operands)[0] != 0, kernel, 0)
+        kernel = torch.where(_present(operands, windows) != 0, kernel, 0)
     if options.operator == "pool" and "weight" in operands:
         kernel = kernel * operands["weight"].reshape(-1, 1)
     if options.operator == "conv":
         weight = operands["weight"].unflatten(0, (options.groups, -1))  # type: ignore[no-untyped-call]
-        weight = weight.transpose(1, 2) if options.transposed else weight
-    terms = []
-    for row, (taps, of_row) in enumerate(
-        zip(rows(x, geometry), by_row(kernel, geometry), strict=True)
-    ):
-        products = taps.unflatten(1, (problem.heads, -1)) * of_row[:, :, None]  # type: ignore[no-untyped-call]
+        weight = (weight.transpose(1, 2) if options.transposed else weight).flatten(3)
+    terms, parts = [], parts_of(geometry, problem.in_channels)
+    for part, taps in zip(parts, windows.in_parts(x, parts), strict=True):
+        products = taps.unflatten(1, (problem.heads, -1)) * taps_in(kernel, part)[:, :, None]  # type: ignore[no-untyped-call]
         if options.operator == "pool":
             terms.append(products.sum(3))
         else:
             columns = products.flatten(1, 3).unflatten(1, (options.groups, -1))
-            terms.append(weight[:, :, :, row].flatten(2) @ columns)
+            terms.append(taps_in(weight, part, 3).flatten(2) @ columns)
     y: Tensor = sum(terms[1:], terms[0]).flatten(1, 2)
     return y + operands["bias"][:, None] if "bias" in operands else y

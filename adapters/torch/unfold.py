@@ -3,51 +3,69 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import ceil
 
 import torch
 from torch import Tensor
 
 from pacx.spec.geometry import Axis, Geometry
 
+_PART_OVER_KERNEL = 4
+_ALL_TAPS = slice(None)
 
-def rows(image: Tensor, geometry: Geometry, outside: float = 0) -> Iterator[Tensor]:
-    """`image[n, c, i(q, t)]` as `(N, C, tap, output)`, for one row of the window at a time.
 
-    A row is a tap of the first axis, with all those of the others.
+class Windows:
+    """Unfolds pictures by one geometry. They share its tables, which keeps a trace short."""
+
+    def __init__(self, geometry: Geometry, like: Tensor) -> None:
+        self.geometry = geometry
+        first, *self._others = [_table(geometry, axis, like) for axis in geometry.axes]
+        # The other axes are unfolded first. Each of their taps then has its own copy of this axis.
+        copies = torch.arange(geometry.taps // geometry.window[0], device=like.device)
+        starts = copies[:, None] * (geometry.axes[0].input + 1)
+        self._first = (first[:, None] + starts).flatten(0, 1)
+
+    def in_parts(self, image: Tensor, parts: list[slice], outside: float = 0) -> Iterator[Tensor]:
+        """`image[n, c, i(q, t)]` as `(N, C, tap, output)`, for one span of the taps at a time."""
+        rank = len(self.geometry.axes)
+        image = torch.nn.functional.pad(image, (0, 1) * rank, value=outside)  # a pixel for outside
+        for done, table in enumerate(self._others):
+            along = 3 + 2 * done  # after the taps and the outputs of the axes that are done
+            image = _indexed(image, along, table).movedim(along, 2 + done)
+        image = image.flatten(2, 1 + rank)
+        for part in parts:
+            yield _indexed(image, 2, taps_in(self._first, part, 0)).flatten(3)
+
+    def whole(self, image: Tensor, outside: float = 0) -> Tensor:
+        return next(self.in_parts(image, [_ALL_TAPS], outside))
+
+
+def parts_of(geometry: Geometry, channels: int) -> list[slice]:
+    """Spans of the taps, each some whole rows of the window, to unfold one at a time.
+
+    More parts need less memory. Fewer make a smaller graph, and ONNX's optimiser takes a time that
+    grows faster than the graph. So a part is a few times the size of `K`, which is stored anyway.
     """
-    rank = len(geometry.axes)
-    image = torch.nn.functional.pad(image, (0, 1) * rank, value=outside)  # the pixel for outside
-    first, *others = [_table(geometry, axis, image) for axis in geometry.axes]
-    for done, table in enumerate(others):
-        along = 3 + 2 * done  # after the taps and the outputs of the axes that are done
-        taps = image.index_select(along, table.flatten()).unflatten(along, table.shape)  # type: ignore[no-untyped-call]
-        image = taps.movedim(along, 2 + done)
-    image = image.flatten(2, rank) if others else image[:, :, None]
-    for row in range(geometry.window[0]):
-        yield image.index_select(3, first[row]).flatten(3)
+    rows, taps = int(geometry.window[0]), int(geometry.taps)
+    count = rows if isinstance(channels, torch.SymInt) else ceil(int(channels) / _PART_OVER_KERNEL)
+    step = max(rows // count, 1) * taps // rows
+    return [_ALL_TAPS] if step == taps else [slice(t, t + step) for t in range(0, taps, step)]
 
 
-def gather(image: Tensor, geometry: Geometry, outside: float = 0) -> Tensor:
-    """All the rows, as `(N, C, tap, output)`."""
-    return torch.cat(list(rows(image, geometry, outside)), 2)
+def taps_in(tensor: Tensor, part: slice, axis: int = 2) -> Tensor:
+    """Not by `chunk` or `unbind`, which PyTorch exports in a form that opset 17 lacks."""
+    return tensor if part == _ALL_TAPS else tensor[(*[slice(None)] * axis, part)]
 
 
 def unfold(image: Tensor, geometry: Geometry) -> Tensor:
     """As `(N, C, *window, *output)`."""
-    sizes = [axis.window for axis in geometry.axes] + [axis.output for axis in geometry.axes]
-    return gather(image, geometry).reshape(*image.shape[:2], *sizes)
+    taps = Windows(geometry, image).whole(image)
+    return taps.reshape(*image.shape[:2], *geometry.window, *geometry.output)
 
 
 def flat(taps: Tensor, geometry: Geometry) -> Tensor:
     """`(N, C, *window, *output)` as `(N, C, tap, output)`."""
     return taps.flatten(2 + len(geometry.axes)).flatten(2, -2)
-
-
-def by_row(taps: Tensor, geometry: Geometry) -> tuple[Tensor, ...]:
-    """`(N, C, tap, output)`, cut as `rows` gives it."""
-    length = geometry.taps // geometry.window[0]
-    # Not `chunk` or `unbind`, which PyTorch exports in a form that opset 17 lacks.
-    return tuple([taps[:, :, start : start + length] for start in range(0, geometry.taps, length)])
 
 
 def offsets(geometry: Geometry, like: Tensor) -> Tensor:
@@ -61,6 +79,12 @@ def offsets(geometry: Geometry, like: Tensor) -> Tensor:
         shape[number], shape[rank + number] = numerator.shape
         along.append((numerator.to(like.dtype) / denominator).reshape(shape))
     return flat(torch.stack(torch.broadcast_tensors(*along))[None], geometry)  # type: ignore[no-untyped-call]
+
+
+def _indexed(image: Tensor, axis: int, table: Tensor) -> Tensor:
+    """With the table's two axes in the place of `axis`."""
+    taken: Tensor = image.index_select(axis, table.flatten()).unflatten(axis, table.shape)  # type: ignore[no-untyped-call]
+    return taken
 
 
 def _table(geometry: Geometry, axis: Axis, like: Tensor) -> Tensor:

@@ -59,7 +59,8 @@ def tangent(run: Run, call: Call, directions: Mapping[str, Tensor]) -> Tensor:
 
 def _kernel(run: Run, problem: Problem, arrays: Operands) -> Tensor:
     if problem.options.affinity is None:  # logits alone may not tell the input's size
-        kernel = formula.adapt(problem, arrays)[0].expand(problem.batch, -1, -1, -1)
+        windows = formula.windows_of(problem, arrays)
+        kernel = formula.adapt(problem, arrays, windows)[0].expand(problem.batch, -1, -1, -1)
         return kernel.reshape(*kernel.shape[:2], *problem.geometry.window, *problem.geometry.output)
     alone = problem.options._replace(
         operator="kernel", kernel_size=problem.geometry.window, groups=1, return_mask=False
@@ -72,11 +73,12 @@ def _kernel_tangent(
 ) -> Tensor:
     """Tensors here are `(batch, head, tap, output)`."""
     duals = {name: Dual(tensor, moves.get(name)) for name, tensor in operands.items()}
+    windows = formula.windows_of(problem, operands)
     if formula.is_exponential(problem):
         # K is proportional to exp(s), so dK = K * (ds - sum(K * ds) if normalised).
         counts, ds = kernel != 0, torch.zeros_like(kernel)
         if problem.options.affinity is not None:
-            change = _joined(formula.affinity(problem, duals, counts)).tangent
+            change = _joined(formula.affinity(problem, duals, windows, counts)).tangent
             ds = ds if change is None else ds + change
         if "logits" in moves:
             ds = ds + torch.where(counts, flat(moves["logits"], problem.geometry), 0)
@@ -85,17 +87,18 @@ def _kernel_tangent(
         return kernel * ds
 
     # K = A * M / D, so dK = (dA * M - K * dD) / D.
-    present, mask = formula.tap_weights(problem, operands)
-    affinity = _joined(formula.affinity(problem, duals, mask != 0))
+    mask = formula.tap_weights(problem, operands, windows)
+    affinity = _joined(formula.affinity(problem, duals, windows, mask != 0))
     assert affinity.tangent is not None
     change = (affinity.tangent * mask).expand_as(kernel)
     if problem.options.normalize:
         change = change - kernel * change.sum(2, keepdim=True)
-    return formula.divide(change, formula.divisor(problem, affinity.value * mask, present, mask))
+    by = formula.divisor(problem, operands, windows, affinity.value * mask, mask)
+    return formula.divide(change, by)
 
 
-def _joined(rows: Iterable[Dual]) -> Dual:
-    parts = list(rows)
-    tangents = [row.tangent.expand_as(row.value) for row in parts if row.tangent is not None]
-    value = torch.cat([row.value for row in parts], 2)
+def _joined(each: Iterable[Dual]) -> Dual:
+    parts = list(each)
+    tangents = [part.tangent.expand_as(part.value) for part in parts if part.tangent is not None]
+    value = torch.cat([part.value for part in parts], 2)
     return Dual(value, torch.cat(tangents, 2) if tangents else None)

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import array_api_compat as compat
 import numpy as np
 
-from pacx import api
 from pacx.kernels.driver import entered
-from pacx.spec.checks.values import type_name
 from pacx.spec.geometry import Shape
 from pacx.spec.operands import FLOAT_DTYPES
 from pacx.spec.problem import Array
@@ -28,17 +25,9 @@ def namespace(array: Array) -> Any:
     return _namespaces[type(array)]
 
 
-def check_namespace(name: str, array: Array) -> None:
-    is_known = _is(array, "torch", "Tensor") or compat.is_array_api_obj(array)
-    if is_known and not isinstance(array, np.generic):
-        return
-    if hasattr(array, "__cuda_array_interface__"):
-        advice = ": cupy.asarray views it with no copy"
-    else:
-        advice = ": numpy.from_dlpack views it with no copy" * hasattr(array, "__dlpack__")
-    raise TypeError(
-        f"{name} must be an array of NumPy, CuPy, PyTorch, JAX or Dask, or another with an array "
-        f"namespace, got {type_name(array)}{advice}"
+def has_namespace(array: Array) -> bool:
+    return (_is_tensor(array) or compat.is_array_api_obj(array)) and not isinstance(
+        array, np.generic
     )
 
 
@@ -66,17 +55,20 @@ def pinned(array: Array) -> Array:
 
 
 def is_jit_traced(array: Array) -> bool:
-    return _is(array, "torch", "Tensor") and sys.modules["torch"].jit.is_tracing()
+    return _is_tensor(array) and sys.modules["torch"].jit.is_tracing()
+
+
+def is_compiled(array: Array) -> bool:
+    return _is_tensor(array) and sys.modules["torch"].compiler.is_compiling()
 
 
 def is_recorded(array: Array) -> bool:
     """Whether PyTorch is tracing, compiling or exporting what is done to it."""
-    is_tensor = _is(array, "torch", "Tensor")
-    return is_tensor and (is_jit_traced(array) or sys.modules["torch"].compiler.is_compiling())
+    return is_jit_traced(array) or is_compiled(array)
 
 
 def is_on_host(array: Array) -> bool:
-    return isinstance(array, np.ndarray) or (_is(array, "torch", "Tensor") and array.is_cpu)
+    return isinstance(array, np.ndarray) or (_is_tensor(array) and array.is_cpu)
 
 
 def is_cupy(array: Array) -> bool:
@@ -84,12 +76,7 @@ def is_cupy(array: Array) -> bool:
 
 
 def is_cuda(array: Array) -> bool:
-    return is_cupy(array) or (_is(array, "torch", "Tensor") and array.is_cuda)
-
-
-def is_writable_kind(array: Array) -> bool:
-    """Whether a result of its kind can be written in parts, with no trace or gradient to spoil."""
-    return isinstance(array, np.ndarray) or is_cupy(array)
+    return is_cupy(array) or (_is_tensor(array) and array.is_cuda)
 
 
 def dtype_of(array: Array) -> str:
@@ -112,21 +99,19 @@ def widest_float(like: Array) -> str:
 
 
 def contiguous(array: Array) -> Array:
-    if _is(array, "torch", "Tensor"):
+    if _is_tensor(array):
         return array.contiguous()
     return getattr(namespace(array), "ascontiguousarray", lambda same: same)(array)
 
 
-def in_order_of(function: Callable[..., Any], x: Array, /, *args: Any, **options: Any) -> Any:
-    """`function(x, ...)`, channels-last if `x` is. All kinds but NumPy get that anyway."""
-    if isinstance(x, np.ndarray) and x.shape[1] > 1 and x.strides[1] == x.itemsize:
-        return api.run_channels_last(function, x, *args, **options)
-    return function(x, *args, **options)
+def along(array: Array, axis: int, key: Any) -> Array:
+    """Indexed on that one axis."""
+    return array[(*[slice(None)] * axis, key, ...)]
 
 
 def take(planes: Array, index: Array, axis: int) -> Array:
-    if _is(planes, "torch", "Tensor"):  # its index_select is slow along the last axis
-        return planes[(*[slice(None)] * axis, index)]
+    if _is_tensor(planes):  # its index_select is slow along the last axis
+        return along(planes, axis, index)
     return namespace(planes).take(planes, index, axis=axis)
 
 
@@ -140,14 +125,14 @@ def concat(arrays: list[Array], axis: int) -> Array:
 
 def sort(rows: Array) -> Array:
     """Along the last axis. ONNX has no translation of the `stable` that the standard passes."""
-    if _is(rows, "torch", "Tensor"):
+    if _is_tensor(rows):
         return rows.sort(-1).values
     return namespace(rows).sort(rows, axis=-1, stable=False)
 
 
 def take_along(rows: Array, index: Array) -> Array:
     """`take_along_axis` on the last axis, in a form that ONNX has."""
-    if _is(rows, "torch", "Tensor"):
+    if _is_tensor(rows):
         return rows.gather(rows.ndim - 1, index.long())
     return namespace(rows).take_along_axis(rows, index, axis=rows.ndim - 1)
 
@@ -171,8 +156,7 @@ def positions(span: slice, like: Array) -> Array:
 
 def table_for(like: Array, table: Array) -> Array:
     """A table that was computed from `positions`, as an array of `like`'s kind."""
-    xp = namespace(like)
-    return xp.asarray(table) if _is(like, "jax", "Array") else table
+    return namespace(like).asarray(table) if _is(like, "jax", "Array") else table
 
 
 def clamp(array: Array, lowest: float, highest: float) -> Array:
@@ -180,25 +164,40 @@ def clamp(array: Array, lowest: float, highest: float) -> Array:
     if is_float(array):  # torch's ONNX exporter fails on bounds of mixed types
         lowest, highest = float(lowest), float(highest)
     # Inductor folds a clip of integers into its index arithmetic, and then fails on a division.
-    is_compiled = _is(array, "torch", "Tensor") and sys.modules["torch"].compiler.is_compiling()
-    if hasattr(array, "clip") and (is_float(array) or not is_compiled):
+    if hasattr(array, "clip") and (is_float(array) or not is_compiled(array)):
         return array.clip(lowest, highest)
     xp = namespace(array)
     return xp.where(array < lowest, lowest, xp.where(array > highest, highest, array))
 
 
-def surely_all(flags: Array) -> bool:
-    """False where looking would wait on a device or spoil a trace."""
-    return _looked_at_all(flags) is True
+def between(array: Array, least: Array, greatest: Array) -> Array:
+    """`clamp`, to bounds that are arrays."""
+    xp = namespace(array)
+    return xp.minimum(xp.maximum(array, least), greatest)
 
 
-def surely_not_all(flags: Array) -> bool:
-    """As `surely_all`."""
-    return _looked_at_all(flags) is False
+def mean_over(array: Array, axis: int) -> Array:
+    """It keeps the axis. PyTorch exports `mean`, `any` and `all` in a form that opset 17 lacks."""
+    if is_recorded(array):
+        return array.sum(axis, keepdim=True) / shape_of(array)[axis]
+    return namespace(array).mean(array, axis=axis, keepdims=True)
 
 
-def _looked_at_all(flags: Array) -> bool | None:
-    if _is(flags, "torch", "Tensor"):
+def any_over(flags: Array, axis: int) -> Array:
+    if is_recorded(flags):
+        return flags.sum(axis, keepdim=True) > 0
+    return namespace(flags).any(flags, axis=axis, keepdims=True)
+
+
+def all_over(flags: Array, axis: int) -> Array:
+    if is_recorded(flags):
+        return ~any_over(~flags, axis)
+    return namespace(flags).all(flags, axis=axis, keepdims=True)
+
+
+def peek_all(flags: Array) -> bool | None:
+    """Whether all are true. None where looking would wait on a device or break a trace."""
+    if _is_tensor(flags):
         if is_recorded(flags) or type(flags) is not sys.modules["torch"].Tensor or not flags.is_cpu:
             return None
         try:
@@ -214,12 +213,16 @@ def _looked_at_all(flags: Array) -> bool | None:
 def overwrite(array: Array, keep: Array, value: Any) -> Array:
     """`where(keep, array, value)`, in the array's own memory if its kind allows that."""
     xp = namespace(array)
-    if _is(array, "torch", "Tensor"):
+    if _is_tensor(array):
         return (array.masked_fill if is_recorded(array) else array.masked_fill_)(~keep, value)
     if hasattr(xp, "copyto"):
         xp.copyto(array, value, where=~keep)
         return array
     return xp.where(keep, array, value)
+
+
+def _is_tensor(array: Array) -> bool:
+    return _is(array, "torch", "Tensor")
 
 
 def _is(array: Array, module: str, kind: str) -> bool:

@@ -9,12 +9,12 @@ from typing import Any
 from pacx import api
 from pacx.affinity import Gaussian
 from pacx.image import checks, guiding, holes
-from pacx.image.arrays import cast, dtype_of, in_order_of, is_float, namespace, positions, shape_of
+from pacx.image.arrays import cast, dtype_of, is_float, namespace, positions, shape_of
 from pacx.image.fusion import fused
-from pacx.image.job import Job, Operation, Region, Survey, falloff
+from pacx.image.job import Job, Operation, Region, Survey, falloff, in_order_of
 from pacx.image.operands import Operands, arrange
 from pacx.image.resampling import select
-from pacx.image.wide import WideFilter
+from pacx.image.wide_filter import WideFilter
 from pacx.settings import chosen_backend
 from pacx.spec.checks.values import check_flag
 from pacx.spec.geometry import Shape
@@ -42,7 +42,7 @@ def plan_filter(
     guide = image if guide is None else guide
     operands, arrangement = arrange("image", image, guide, mask, sigma_color, ndim, channel_axis)
     space = operands.space
-    checks.check_same_space("image", space, operands.guide_space)
+    checks.check_like_guide("spatial", "image", space, operands.guide_space)
     sigmas = checks.check_sigma_spatial(sigma_spatial, len(space))
     border, is_exact = checks.check_mode(mode), check_flag("exact", exact)
     if not is_exact:
@@ -62,8 +62,8 @@ def plan_filter(
         if wide.work(channels, guides) < work or not checks.window_fits(radii):
             return Job(wide, operands, arrangement, dtype_of(image))
     checks.check_window(radii, "sigma_spatial" if radius is None else "radius")
-    mends = operands.guide is not None and is_float(guide)
-    operation = _Filter(space, chosen_backend(backend), sigmas, radii, border, mends)
+    may_have_gaps = operands.guide is not None and is_float(guide)
+    operation = _Filter(space, chosen_backend(backend), sigmas, radii, border, may_have_gaps)
     return Job(operation, operands, arrangement, dtype_of(image))
 
 
@@ -71,14 +71,17 @@ def plan_filter(
 class _Filter(Operation):
     radius: Shape
     mode: str
-    mends_guide: bool
+    guide_may_have_gaps: bool
 
     def default_scale(self, operands: Operands) -> Survey:
         return guiding.filter_sigma(operands)
 
     def windows(self, axis: int, span: slice) -> tuple[slice, slice]:
-        reach = self.radius[axis] + self.mends_guide * holes.MENDING_RADIUS
+        reach = self.radius[axis] + self.guide_may_have_gaps * holes.GUIDE_FILL_RADIUS
         return (self.around(axis, span, reach),) * 2
+
+    def fills_from(self, axis: int, pixel: int) -> slice:
+        return self.around(axis, slice(pixel, pixel + 1), self.radius[axis])
 
     def apply(self, operands: Operands, region: Region, dtype: str) -> tuple[Array, Array]:
         valid = holes.valid_pixels(operands.image, operands.mask)
@@ -88,7 +91,7 @@ class _Filter(Operation):
             image = guide = holes.fill(image, valid, self.radius, self.backend)
         else:
             guide = guiding.prepared(operands.guide, dtype, self.backend)
-        guide, sigma = guiding.with_sigma(guide, operands)
+        guide, sigma = guiding.with_sigma(guide, operands.scale)
         extended = self._extended(image)
         found = in_order_of(
             api.pool,
@@ -102,9 +105,8 @@ class _Filter(Operation):
             return_mask=valid is not None,
             backend=self.backend,
         )
-        if valid is None:
-            return self.crop(found, region), None
-        return self.crop(found[0], region), self.crop(found[1], region)
+        result, defined = (found, None) if valid is None else found
+        return self.crop(result, region), self.crop(defined, region)
 
     @fused
     def _extended(self, planes: Array) -> Array:

@@ -7,20 +7,38 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pacx.image.arrays import shape_of
+from pacx.image.arrays import has_namespace, shape_of
 from pacx.spec.checks import limits
-from pacx.spec.checks.values import check_integer, check_parameter, check_per_axis, type_name
+from pacx.spec.checks.values import (
+    check_choice,
+    check_integer,
+    check_number,
+    check_parameter,
+    check_per_axis,
+    type_name,
+)
 from pacx.spec.geometry import Shape
 
 MAX_RADIUS = limits.MAX_WINDOW // 2
 MAX_STEPS = 1000
 MAX_STRENGTH = 1e6
 MODES = ("inside", "reflect", "symmetric", "edge")
-SAMPLINGS = ("auto", "point", "area")
 
 _MOST_CHANNELS_OF_A_PICTURE = 4
 _MOST_AXES = 64
 _MODES_BY_NDIMAGES_NAMES = {"nearest": "edge", "mirror": "reflect"}
+
+
+def check_namespace(name: str, array: Any) -> None:
+    if has_namespace(array):
+        return
+    advice = ": numpy.from_dlpack views it with no copy" * hasattr(array, "__dlpack__")
+    if hasattr(array, "__cuda_array_interface__"):
+        advice = ": cupy.asarray views it with no copy"
+    raise TypeError(
+        f"{name} must be an array of NumPy, CuPy, PyTorch, JAX or Dask, or another with an array "
+        f"namespace, got {type_name(array)}{advice}"
+    )
 
 
 class Axes(NamedTuple):
@@ -89,9 +107,10 @@ def _channel_axis(channel_axis: Any, name: str, shape: Shape) -> int:
     return int(channel_axis) % len(shape)
 
 
-def check_same_batch(name: str, batch: Shape, guide_batch: Shape) -> None:
-    if batch != guide_batch:
-        raise ValueError(f"guide has batch shape {guide_batch}, expected {batch} like {name}")
+def check_like_guide(part: str, name: str, shape: Shape, of_guide: Shape) -> None:
+    """For the "batch" or the "spatial" part of their shapes."""
+    if shape != of_guide:
+        raise ValueError(f"guide has {part} shape {of_guide}, expected {shape} like {name}")
 
 
 def check_mask(shape: Shape, name: str, batch: Shape, space: Shape) -> None:
@@ -102,31 +121,13 @@ def check_mask(shape: Shape, name: str, batch: Shape, space: Shape) -> None:
         )
 
 
-def check_same_space(name: str, space: Shape, guide_space: Shape) -> None:
-    if space != guide_space:
-        raise ValueError(f"guide has spatial shape {guide_space}, expected {space} like {name}")
-
-
-def check_enlargement(space: Shape, guide_space: Shape) -> None:
-    if any(low > high for low, high in zip(space, guide_space, strict=True)):
-        raise ValueError(
-            f"low has spatial shape {space}, expected no axis longer than the guide's {guide_space}"
-        )
-
-
-def check_name(name: str, value: object, choices: tuple[str, ...]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} is {value!r}, expected one of {', '.join(choices)}")
-    return value
-
-
 def check_mode(mode: object) -> str:
     if isinstance(mode, str) and mode in _MODES_BY_NDIMAGES_NAMES:
         raise ValueError(
             f"mode is {mode!r}, expected {_MODES_BY_NDIMAGES_NAMES[mode]!r}: pacx has numpy.pad's "
             "names, so scipy.ndimage's nearest is edge, mirror is reflect, and reflect is symmetric"
         )
-    return check_name("mode", mode, MODES)
+    return check_choice("mode", mode, MODES)
 
 
 def check_approximable(ndim: int, radius: object, mode: str) -> None:
@@ -140,43 +141,29 @@ def check_approximable(ndim: int, radius: object, mode: str) -> None:
 
 def check_noise(noise: Any) -> Any:
     """As `check_sigma_color`, for one number that may be zero."""
-    if noise is None:
-        return None
-    plain = noise.tolist() if isinstance(noise, np.ndarray) else noise
-    numbers = check_parameter("noise", plain)
-    if (shape := shape_of(noise) if numbers is None else numbers.shape) not in ((), (1,)):
-        raise ValueError(f"noise has shape {shape}, expected one number")
-    if numbers is not None and numbers.values[0] < 0:
-        raise ValueError(f"noise must not be negative, got {numbers.values[0]}")
-    return noise if numbers is None else numbers.values
+    noise = None if noise is None else _numbers("noise", noise, 1, None, positive=False)
+    if isinstance(noise, tuple) and noise[0] < 0:
+        raise ValueError(f"noise must not be negative, got {noise[0]}")
+    return noise
 
 
 def check_strength(strength: object) -> float:
-    if isinstance(strength, bool) or not isinstance(
-        strength, int | float | np.integer | np.floating
-    ):
-        raise TypeError(f"strength must be a number, got {type_name(strength)}")
-    if not 0 <= strength <= MAX_STRENGTH:
+    number = check_number("strength", strength)
+    if not 0 <= number <= MAX_STRENGTH:
         raise ValueError(f"strength must be from 0 to {MAX_STRENGTH:g}, got {strength}")
-    return float(strength)
+    return number
 
 
 def check_sigma_color(sigma: Any, channels: int) -> Any:
     """Numbers as a tuple. An array of a framework with gradients, or None, stays as it is."""
     if sigma is None:
         return None
-    numbers = _numbers("sigma_color", sigma, channels, "guide channel", positive=True)
-    if numbers is None and shape_of(sigma) not in ((), (1,), (channels,)):
-        raise ValueError(
-            f"sigma_color has shape {shape_of(sigma)}, expected one number or {channels}: one "
-            "per guide channel"
-        )
-    return sigma if numbers is None else numbers
+    return _numbers("sigma_color", sigma, channels, "guide channel", positive=True)
 
 
 def check_sigma_spatial(sigma: object, ndim: int) -> tuple[float, ...]:
     numbers = _numbers("sigma_spatial", sigma, ndim, "spatial axis", positive=False)
-    if numbers is None:
+    if not isinstance(numbers, tuple):
         raise TypeError(
             f"sigma_spatial sets the window's size, so it must be plain numbers, got "
             f"{type_name(sigma)}"
@@ -212,15 +199,13 @@ def check_window(radius: tuple[float, ...], cause: str) -> Shape:
     return tuple([int(r) for r in radius])
 
 
-def _numbers(
-    name: str, value: Any, count: int, each: str, positive: bool
-) -> tuple[float, ...] | None:
-    """`count` numbers, or None for an array that is not NumPy's."""
-    numbers = check_parameter(
-        name, value.tolist() if isinstance(value, np.ndarray) else value, positive
-    )
-    if numbers is None:
-        return None
-    if numbers.shape not in ((), (1,), (count,)):
-        raise ValueError(f"{name} is {value}, expected one number or {count}: one per {each}")
-    return numbers.values * (count // len(numbers.values))
+def _numbers(name: str, value: Any, count: int, each: str | None, positive: bool) -> Any:
+    """`count` numbers as a tuple. An array that is not NumPy's stays as it is."""
+    plain = value.tolist() if isinstance(value, np.ndarray) else value
+    numbers = check_parameter(name, plain, positive)
+    shape = shape_of(value) if numbers is None else numbers.shape
+    if shape not in ((), (1,), (count,)):
+        found = f"has shape {shape}" if numbers is None else f"is {value}"
+        more = f" or {count}: one per {each}" if each else ""
+        raise ValueError(f"{name} {found}, expected one number{more}")
+    return value if numbers is None else numbers.values * (count // len(numbers.values))

@@ -16,6 +16,7 @@ import dask.array as da
 from dask.array.utils import meta_from_array
 from dask.task_spec import Alias, DataNode, Task
 
+from pacx.image.arrays import along
 from pacx.spec.geometry import Shape
 from pacx.spec.problem import Array
 
@@ -90,9 +91,8 @@ def overlapping(array: Array, windows: Spans) -> Array:
     items, *others = windows
     batch = -1 if array.shape[0] == 1 else _sizes(items)  # one mask may serve the whole batch
     array = da.asarray(array).rechunk({0: batch, 1: -1}, method="tasks")
-    for axis, along in enumerate(others, 2):
-        before = (slice(None),) * axis
-        parts = [array[(*before, span)].rechunk({axis: -1}, method="tasks") for span in along]
+    for axis, spans in enumerate(others, 2):
+        parts = [along(array, axis, span).rechunk({axis: -1}, method="tasks") for span in spans]
         array = da.concatenate(parts, axis)
     return array
 
@@ -118,5 +118,5 @@ def _sizes(spans: Sequence[slice]) -> Shape:
 def _compute_region(
     compute: Callable[..., Array], spans: Spans, *arguments: Any, block_id: Shape
 ) -> Array:
-    region = tuple([along[index] for along, index in zip(spans, block_id[2:], strict=True)])
+    region = tuple([each[index] for each, index in zip(spans, block_id[2:], strict=True)])
     return compute(region, *arguments)

@@ -44,6 +44,9 @@ class _ByClass(Operation):
     def windows(self, axis: int, span: slice) -> tuple[slice, slice]:
         return self.inner.windows(axis, span)
 
+    def fills_from(self, axis: int, pixel: int) -> slice:
+        return self.inner.fills_from(axis, pixel)
+
     def piece(self, pixels: int) -> Shape:
         if self.count <= _FEW_CLASSES:
             return self.inner.piece(pixels // self.count)

@@ -13,15 +13,13 @@ from math import inf, sqrt
 from operator import add
 from typing import Any, NamedTuple
 
-from pacx import api
 from pacx.affinity import Gaussian
 from pacx.image import checks, guiding, holes
-from pacx.image.arrays import cast, clamp, dtype_of, is_float, namespace, shape_of
+from pacx.image.arrays import cast, clamp, dtype_of, is_float, mean_over, namespace, shape_of
 from pacx.image.fusion import fused
 from pacx.image.job import Job, Operation, Region, Survey, strip_size
 from pacx.image.noise import survey_noise
 from pacx.image.operands import Operands, arrange
-from pacx.image.reductions import mean_over
 from pacx.image.resampling import padded
 from pacx.settings import chosen_backend
 from pacx.spec.checks.limits import MIN_SIGMA
@@ -88,41 +86,38 @@ class _NonLocalMeans(Operation):
         reach = self.sizes.excess.radius + compared * (1 + self.may_have_holes)
         return (self.around(axis, span, reach),) * 2
 
+    def fills_from(self, axis: int, pixel: int) -> slice:
+        return self.around(axis, slice(pixel, pixel + 1), self.sizes.search.radius)
+
     def apply(self, operands: Operands, region: Region, dtype: str) -> tuple[Array, Array]:
         sizes = self.sizes
         valid = holes.valid_pixels(operands.image, operands.mask)
         filling = (sizes.search.radius + sizes.patch_radius,) * len(region)
         image = holes.fill(cast(operands.image, dtype), valid, filling, self.backend)
-        noise = _as_factor(operands, dtype)
+        noise = operands.scale
+        is_number = isinstance(noise, tuple)
+        noise = max(noise[0], MIN_SIGMA) if is_number else clamp(cast(noise, dtype), MIN_SIGMA, inf)
         channels = shape_of(image)[1]
         sigmas = [1.0] * channels + [1 / (_SIDE_WEIGHT * sqrt(channels))] * 2 * len(region)
         sigmas = [sizes.likeness * channels ** (1 / 3) * sigma for sigma in sigmas]
         bumps = self._blurred(guiding.in_units(image, noise), sizes.bump, None)
         patches = _patches(bumps, sizes.bump_offset)
-        smooth, defined = self._pooled(image, patches, sigmas, sizes.search, valid)
+        smooth, defined = self._mean(image, patches, sigmas, sizes.search, valid)
         removed, energies = _removed(image, smooth, noise)
         energies = self._blurred(energies, sizes.excess, valid)
         result = _less_noise(image, smooth, valid, noise, removed, energies)
-        return self.crop(result, region), None if valid is None else self.crop(defined, region)
+        return self.crop(result, region), self.crop(defined, region)
 
     def _blurred(self, planes: Array, falloff: _Falloff, valid: Array) -> Array:
         flat = namespace(planes).zeros_like(planes[:1, :1, ...])
-        return self._pooled(planes, flat, [1.0], falloff, valid)[0]
+        return self._mean(planes, flat, [1.0], falloff, valid)[0]
 
-    def _pooled(
+    def _mean(
         self, planes: Array, guide: Array, sigmas: list[float], falloff: _Falloff, valid: Array
     ) -> tuple[Array, Array]:
-        found = api.pool(
-            planes,
-            guide,
-            [2 * min(falloff.radius, size - 1) + 1 for size in self.shape],
-            padding="same",
-            affinity=Gaussian(sigmas, falloff.sigma),
-            normalize=True,
-            mask=valid,
-            return_mask=valid is not None,
-            backend=self.backend,
-        )
+        radius = [min(falloff.radius, size - 1) for size in self.shape]
+        masking = {"mask": valid, "return_mask": valid is not None}
+        found = self.pooled(planes, guide, radius, Gaussian(sigmas, falloff.sigma), **masking)
         return (found, None) if valid is None else found
 
 
@@ -168,11 +163,3 @@ def _sides(planes: Array, offset: int) -> list[Array]:
         for axis, size in enumerate(space)
         for start in (0, 2 * offset)
     ]
-
-
-def _as_factor(operands: Operands, dtype: str) -> Any:
-    """The noise's deviation as a positive number, or an array that multiplies the image."""
-    noise = operands.default_scale if operands.scale is None else operands.scale
-    if isinstance(noise, tuple):
-        return max(noise[0], MIN_SIGMA)
-    return clamp(cast(noise, dtype), MIN_SIGMA, inf)

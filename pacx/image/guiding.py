@@ -6,12 +6,22 @@ from functools import partial
 from typing import Any
 
 from pacx.image import holes
-from pacx.image.arrays import cast, clamp, concat, dtype_of, is_float, namespace, shape_of
+from pacx.image.arrays import (
+    cast,
+    clamp,
+    concat,
+    contiguous,
+    dtype_of,
+    is_float,
+    is_on_host,
+    namespace,
+    shape_of,
+)
 from pacx.image.fusion import fused
 from pacx.image.job import Survey
-from pacx.image.noise import Texture, survey_noise
+from pacx.image.noise import survey_noise
 from pacx.image.operands import Operands
-from pacx.image.spread import center, centered_integers, is_wide_integer, sample, spread
+from pacx.image.statistics import center, centered_integers, is_wide_integer, sample, spread
 from pacx.spec.problem import Array
 
 _FILTER_SHARE = 0.1  # of a separate guide's spread
@@ -29,7 +39,7 @@ def prepared(guide: Array, dtype: str, backend: str | None) -> Array:
     zero: Any = 0
     if (dtype_of(guide), dtype) == ("float64", "float32"):
         guide, zero = _counted_from(guide, center(guide), dtype)
-    guide, radius = cast(guide, dtype), (holes.MENDING_RADIUS,) * (guide.ndim - 2)
+    guide, radius = cast(guide, dtype), (holes.GUIDE_FILL_RADIUS,) * (guide.ndim - 2)
     return holes.fill(guide, holes.valid_pixels(guide), radius, backend, zero)
 
 
@@ -46,10 +56,10 @@ def filter_sigma(operands: Operands) -> Survey:
     return survey_noise(operands.image, operands.mask, _sigma_for_noise)
 
 
-def _sigma_for_noise(texture: Texture) -> Array:
+def _sigma_for_noise(noise: Array, contrast: Array, channels: int) -> Array:
     """Strong noise hides the detail that a larger sigma would blur, so it gets more deviations."""
-    deviations = _IN_DEVIATIONS + _GROWTH * (texture.noise / texture.contrast) ** 2
-    return deviations * texture.noise * texture.channels**0.25
+    deviations = _IN_DEVIATIONS + _GROWTH * (noise / contrast) ** 2
+    return deviations * noise * channels**0.25
 
 
 def share_of_spread(share: float, operands: Operands) -> Survey:
@@ -59,35 +69,23 @@ def share_of_spread(share: float, operands: Operands) -> Survey:
     return Survey.of(partial(spread, share=share), sample, *pictures)
 
 
-def with_sigma(guide: Array, operands: Operands) -> tuple[Array, Any]:
-    """The guide and one sigma for all of its batch: numbers, or an array of one axis.
-
-    By default each item has a sigma of its own, and is then brought to units of it.
-    """
-    xp, sigma = namespace(guide), operands.scale
-    if sigma is None:
-        sigma = operands.default_scale
-        if shape_of(guide)[0] != 1:
-            return in_sigmas(guide, sigma)
-    return guide, sigma if isinstance(sigma, tuple) else xp.reshape(sigma, (-1,))
+def planar(guide: Array) -> Array:
+    """For many array operations: on the host those are slow on a channels-last guide."""
+    return contiguous(guide) if is_on_host(guide) else guide
 
 
-def in_given_units(guide: Array, operands: Operands) -> Array:
-    """The guide in units of its `sigma_color`, given or not."""
-    xp, sigma = namespace(guide), operands.scale
-    if sigma is None:
-        return in_units(guide, operands.default_scale)
-    if not isinstance(sigma, tuple):
-        return in_units(guide, xp.reshape(sigma, (-1, *[1] * (guide.ndim - 2))))
-    if len({*sigma}) == 1:
-        return in_units(guide, sigma[0])
-    channels = [in_units(guide[:, i : i + 1, ...], each) for i, each in enumerate(sigma)]
-    return concat(channels, 1)
+def with_sigma(guide: Array, scale: Any) -> tuple[Array, Any]:
+    """The guide and one sigma for all of its batch: numbers, or an array of one axis."""
+    if isinstance(scale, tuple) or shape_of(scale)[0] != 1:
+        return with_numbers(guide, scale)
+    return guide, namespace(scale).reshape(scale, (-1,))
 
 
-def in_sigmas(guide: Array, sigma: Array) -> tuple[Array, tuple[float, ...]]:
-    """The guide in units of `sigma`, and the sigmas of one that go with it."""
-    return _from_middle(guide, center(guide), sigma), (1.0,) * shape_of(guide)[1]
+def with_numbers(guide: Array, scale: Any) -> tuple[Array, tuple[float, ...]]:
+    """The guide and plain numbers for its sigmas. It is divided by a scale that is an array."""
+    if isinstance(scale, tuple):
+        return guide, scale
+    return _from_middle(guide, center(guide), scale), (1.0,) * shape_of(guide)[1]
 
 
 @fused
@@ -97,5 +95,10 @@ def _from_middle(guide: Array, middle: Array, unit: Array) -> Array:
 
 @fused
 def in_units(planes: Array, unit: Any) -> Array:
+    """Divided by an array, a number, or a tuple of numbers with one for each channel."""
+    if isinstance(unit, tuple):
+        if len({*unit}) == 1:
+            return in_units(planes, unit[0])
+        return concat([in_units(planes[:, i : i + 1, ...], u) for i, u in enumerate(unit)], 1)
     unit = unit if isinstance(unit, float) else cast(unit, dtype_of(planes))
     return clamp(planes / unit, -_MOST_SIGMAS, _MOST_SIGMAS)

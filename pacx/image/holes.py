@@ -6,14 +6,13 @@ from typing import Any
 
 from pacx import api
 from pacx.affinity import Gaussian
-from pacx.image.arrays import cast, dtype_of, is_float, namespace, shape_of, surely_all
+from pacx.image.arrays import all_over, cast, dtype_of, is_float, namespace, peek_all, shape_of
 from pacx.image.fusion import fused
-from pacx.image.reductions import all_over
 from pacx.spec.geometry import Shape
 from pacx.spec.problem import Array
 
-# How far a separate guide's gaps are mended. Deeper inside a gap the guide is flat.
-MENDING_RADIUS = 2
+# How far a separate guide's gaps are filled. Deeper inside a gap the guide is flat.
+GUIDE_FILL_RADIUS = 2
 
 
 @fused
@@ -21,10 +20,10 @@ def valid_pixels(planes: Array, mask: Array = None) -> Array:
     """`(N or 1, 1, *space)`: true where unmasked and finite in every channel. None: everywhere."""
     xp = namespace(planes)
     valid = None if mask is None else cast(mask, "bool")
-    if is_float(planes) and not surely_all(finite := xp.isfinite(planes)):
+    if is_float(planes) and not peek_all(finite := xp.isfinite(planes)):
         finite = all_over(finite, 1)
         valid = finite if valid is None else valid & finite
-    return None if valid is None or surely_all(valid) else valid
+    return None if valid is None or peek_all(valid) else valid
 
 
 def fill(planes: Array, valid: Array, radius: Shape, backend: str | None, blank: Any = 0) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pacx import api
+from pacx.affinity import Gaussian
 from pacx.image import arrays
 from pacx.image.arrays import cast, dtype_of, is_lazy, namespace, shape_of
 from pacx.image.fusion import fused
 from pacx.image.operands import Arrangement, Operands
-from pacx.image.resampling import within
+from pacx.image.resampling import select, within
 from pacx.spec.geometry import Shape
 from pacx.spec.operands import FLOAT_DTYPES
 from pacx.spec.problem import Array
@@ -70,12 +72,23 @@ class Operation(ABC):
     def windows(self, axis: int, span: slice) -> tuple[slice, slice]:
         """What this span of the result reads: of the image and mask, and of the guide."""
 
+    def fills_from(self, axis: int, pixel: int) -> slice:
+        """The image's pixels, one of which must be valid for this pixel of the result to be."""
+        return self.windows(axis, slice(pixel, pixel + 1))[0]
+
     @abstractmethod
     def apply(self, operands: Operands, region: Region, dtype: str) -> tuple[Array, Array]:
         """The region, computed in `dtype` from the operands' windows into memory of its own.
 
         With it comes a mask of where it is defined, or None for everywhere.
         """
+
+    def pooled(
+        self, planes: Array, guide: Array, radius: Sequence[int], affinity: Gaussian, **options: Any
+    ) -> Any:
+        """A joint bilateral mean over a box of that radius, unless the options say otherwise."""
+        options = {"padding": "same", "normalize": True, "backend": self.backend} | options
+        return api.pool(planes, guide, [2 * r + 1 for r in radius], affinity=affinity, **options)
 
     def piece(self, pixels: int) -> Shape:
         """The shape of a region of about this many pixels, or more if overlaps ask for it."""
@@ -111,7 +124,7 @@ class Operation(ABC):
     def crop(self, planes: Array, region: Region) -> Array:
         """The region, out of planes that cover its window of the guide."""
         spans = [within(span, self.windows(axis, span)[1]) for axis, span in enumerate(region)]
-        return planes[(..., *spans)]
+        return select(planes, spans)
 
 
 class Job(NamedTuple):
@@ -131,7 +144,9 @@ class Job(NamedTuple):
             cuts = [[slice(None)], *[[slice(0, size)] for size in self.operation.shape]]
             if pixels := self.operation.pixels_at_once(image):
                 cuts = self._cuts(pixels)
-                if arrays.is_writable_kind(image) and prod(map(len, cuts)) > 1:
+                # Writing into a tensor in parts would break its trace or gradient.
+                is_writable = isinstance(image, np.ndarray) or arrays.is_cupy(image)
+                if is_writable and prod(map(len, cuts)) > 1:
                     return job.run_in_pieces(pixels)
             return arrays.contiguous(self.arrangement.view(job._joined(cuts)))
 
@@ -156,17 +171,18 @@ class Job(NamedTuple):
             return self
         surveys = self.operation.surveys(self.operands)
         if self.operands.scale is None:
-            surveys["default_scale"] = self.operation.default_scale(self.operands)
+            surveys["scale"] = self.operation.default_scale(self.operands)
         figures = {name: run(survey) for name, survey in surveys.items()}
         return self._replace(operands=self.operands._replace(**figures), is_surveyed=True)
 
     def scale(self) -> Array:
         """The `sigma_color` or the noise that it uses, as `(items or 1, channels or 1)`."""
-        given = self.operands.scale
-        if given is not None:
-            return np.array([given]) if isinstance(given, tuple) else given.reshape(1, -1)
-        found = self.surveyed().operands.default_scale
-        return namespace(found).reshape(found, (-1, 1))
+        scale = (
+            self.surveyed().operands.scale if self.operands.scale is None else self.operands.scale
+        )
+        if isinstance(scale, tuple):
+            return np.array([scale])
+        return namespace(scale).reshape(scale, shape_of(scale)[:2])
 
     def _cuts(self, pixels: int) -> list[list[slice]]:
         """The spans of the pieces: in the batch, and on each spatial axis."""
@@ -209,6 +225,13 @@ def strip_size(image: Array) -> int:
     return _PIXELS_IN_CACHE if arrays.is_on_host(image) else _PIXELS_ON_A_DEVICE
 
 
+def in_order_of(function: Callable[..., Any], x: Array, /, *args: Any, **options: Any) -> Any:
+    """`function(x, ...)`, channels-last if `x` is. All kinds but NumPy get that anyway."""
+    if isinstance(x, np.ndarray) and x.shape[1] > 1 and x.strides[1] == x.itemsize:
+        return api.run_channels_last(function, x, *args, **options)
+    return function(x, *args, **options)
+
+
 def falloff(sigma_spatial: tuple[float, ...]) -> tuple[float, ...]:
     """For a kernel. Where a sigma is zero, so is the window's radius, and any number will do."""
     return tuple([sigma or 1.0 for sigma in sigma_spatial])
@@ -216,18 +239,17 @@ def falloff(sigma_spatial: tuple[float, ...]) -> tuple[float, ...]:
 
 def _items(operands: Operands, items: slice) -> Operands:
     """Part of the batch. What serves all of it stays as it is."""
-    cut = {
-        name: array[items, ...]
-        for name, array in operands._asdict().items()
-        if name != "scale" and array is not None and shape_of(array)[0] > 1
-    }
-    return operands._replace(**cut)
+    return Operands(*[each[items, ...] if _is_per_item(each) else each for each in operands])
+
+
+def _is_per_item(operand: Any) -> bool:
+    return hasattr(operand, "shape") and shape_of(operand)[0] > 1
 
 
 def _compute(operation: Operation, dtype: str, hole: Any, region: Region, *fields: Any) -> Array:
     operands = Operands(*fields)
     batch, is_float = shape_of(operands.image)[0], dtype in FLOAT_DTYPES
-    if batch > 1 and not is_float and operands.scale is None:
+    if not is_float and _is_per_item(operands.scale):
         # In one launch, items with sigmas of their own would differ from lone pictures in the last
         # bit, and that can tip the rounding to integers.
         alone = [_items(operands, slice(i, i + 1)) for i in range(batch)]
@@ -240,23 +262,19 @@ def _compute(operation: Operation, dtype: str, hole: Any, region: Region, *field
 
 
 def _with_holes(planes: Array, defined: Array, hole: float) -> Array:
-    if defined is None or arrays.surely_all(defined):
+    if defined is None or arrays.peek_all(defined):
         return planes
     return arrays.overwrite(planes, defined, hole)
 
 
 @fused
 def _as_integers(planes: Array, defined: Array, hole: int, dtype: str) -> Array:
-    return cast(_rounded(_with_holes(planes, defined, hole), dtype), dtype)
-
-
-def _rounded(planes: Array, dtype: str) -> Array:
-    """Whole numbers that fit in `dtype`."""
-    whole = namespace(planes).round(planes)
-    if dtype == "bool":
-        return whole
-    lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
-    top = np.dtype(dtype_of(planes)).type(highest)
-    if int(top) > highest:  # the largest wide integer rounds up as a float
-        top = np.nextafter(top, np.zeros_like(top))
-    return arrays.clamp(whole, float(lowest), float(top))
+    """Rounded, and held to the range of `dtype`."""
+    whole = namespace(planes).round(_with_holes(planes, defined, hole))
+    if dtype != "bool":
+        lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
+        top = np.dtype(dtype_of(planes)).type(highest)
+        if int(top) > highest:  # the largest wide integer rounds up as a float
+            top = np.nextafter(top, np.zeros_like(top))
+        whole = arrays.clamp(whole, float(lowest), float(top))
+    return cast(whole, dtype)

@@ -1,6 +1,6 @@
 """Mean-field inference in a CRF with Potts costs, whose kernels are normalised poolings.
 
-    Q = softmax(log(prior + doubt) + strength * (votes + sum(j) weight[j] * pool[j](Q)))
+    Q = softmax(log(prior + offset) + strength * (votes + sum(j) weight[j] * pool[j](Q)))
 
 One kernel is wide and follows the guide; the other is narrow and removes specks. Both would erase
 a faint, small object. So the neighbours that equal a pixel to within the guide's noise first vote
@@ -14,26 +14,24 @@ from dataclasses import dataclass
 from math import ceil, inf, nan
 from typing import Any, NamedTuple
 
-from pacx import api
 from pacx.affinity import Gaussian
 from pacx.image import checks, guiding, holes
 from pacx.image.arrays import (
+    all_over,
     cast,
     clamp,
     dtype_of,
     is_float,
     namespace,
+    peek_all,
     shape_of,
-    surely_all,
-    surely_not_all,
     widest_float,
 )
 from pacx.image.fusion import fused, fused_reduction
 from pacx.image.job import Job, Operation, Region, Survey, falloff
 from pacx.image.noise import survey_noise
 from pacx.image.operands import Operands, arrange, times
-from pacx.image.reductions import all_over
-from pacx.image.spread import is_wide_integer
+from pacx.image.statistics import is_wide_integer
 from pacx.settings import chosen_backend
 from pacx.spec.checks import limits
 from pacx.spec.checks.values import check_integer
@@ -47,12 +45,12 @@ _NARROW_WEIGHT = 4.0
 _NARROW_SOFTNESS = 4.0  # its sigma_color, over the wide kernel's
 _VOTES_WEIGHT = 8.0
 _VOTERS_SHARE = 0.5  # their sigma_spatial, over the wide kernel's
-_HALF_A_QUORUM = 3.0  # that many equal neighbours have half of the votes' weight
+_VOTERS_AT_HALF_WEIGHT = 3.0  # more equal neighbours than that add less and less
 _EQUAL_IN_DEVIATIONS = 2.0  # the votes' sigma_color, over the noise
 _MOST_SHARPNESS = 1000.0  # the wide kernel's sigma_color, over the votes'
 _TAPS_PER_SIDE = {1: 16, 2: 5, 3: 3}  # by the number of axes; a wider kernel is dilated
-_DOUBT = 0.1  # added to each probability, so that one-hot labels can still move
-_LEAST_DOUBT = 1e-30
+_PRIOR_OFFSET = 0.1  # added to each probability, so that one-hot labels can still move
+_LEAST_OFFSET = 1e-30
 
 
 class _Kernel(NamedTuple):
@@ -90,7 +88,7 @@ def plan_refinement(
         name, probabilities, guide, None, sigma_color, ndim, channel_axis
     )
     space, rank = operands.space, len(operands.space)
-    checks.check_same_space(name, space, operands.guide_space)
+    checks.check_like_guide("spatial", name, space, operands.guide_space)
     rounds = check_integer("steps", steps, 0, checks.MAX_STEPS)
     pull = checks.check_strength(strength)
     sigma_spatial = _SIGMA_SPATIAL if sigma_spatial is None else sigma_spatial
@@ -119,14 +117,14 @@ class _MeanField(Operation):
 
     def surveys(self, operands: Operands) -> dict[str, Survey]:
         return {
-            "is_proper": Survey(_check_probabilities, _extremes(operands.image)),
+            "holds_probabilities": Survey(_check_probabilities, _extremes(operands.image)),
             "guide_noise": survey_noise(operands.guide_or_image, None),
         }
 
     def windows(self, axis: int, span: slice) -> tuple[slice, slice]:
         step = max(self.wide.reach(axis), self.narrow.reach(axis))
         reach = self.steps * step + max(self.voters.reach(axis) - step, 0)  # it may be rounded up
-        return (self.around(axis, span, reach + holes.MENDING_RADIUS),) * 2
+        return (self.around(axis, span, reach + holes.GUIDE_FILL_RADIUS),) * 2
 
     def apply(self, operands: Operands, region: Region, dtype: str) -> tuple[Array, Array]:
         given, xp = operands.image, namespace(operands.image)
@@ -135,51 +133,46 @@ class _MeanField(Operation):
         if self.steps:
             beliefs = self._inferred(beliefs, guide, operands)
         result = self.crop(beliefs[:, : shape_of(given)[1], ...], region)
-        if operands.is_proper is None or surely_all(operands.is_proper):
+        is_proper = operands.holds_probabilities  # None for class numbers in a file
+        if is_proper is None or peek_all(is_proper):
             return result, None
-        return xp.where(operands.is_proper, result, nan), None
+        return xp.where(is_proper, result, nan), None
 
     def _inferred(self, beliefs: Array, guide: Array, operands: Operands) -> Array:
-        guide, sigma = guiding.with_sigma(guide, operands)
-        given = operands.default_scale if operands.scale is None else operands.scale
-        sharpened = _sharpened(guide, operands.guide_noise, given, operands.scale is not None)
-        voted = self._pooled(self.voters, beliefs, sharpened, sigma, normalize=False)
+        def pool(
+            beliefs: Array, kernel: _Kernel, guide: Array, sigma: Any, **options: bool
+        ) -> Array:
+            affinity = Gaussian(sigma, falloff(kernel.sigma_spatial))
+            radius, dilation = kernel.taps_per_side, kernel.dilation
+            return self.pooled(beliefs, guide, radius, affinity, dilation=dilation, **options)
+
+        guide, sigma = guiding.with_sigma(guide, operands.scale)
+        sharpened = _sharpened(guide, operands.guide_noise, operands.scale)
+        voted = pool(beliefs, self.voters, sharpened, sigma, normalize=False)
         unary, softer = _unary(beliefs, voted, self.strength), times(sigma, _NARROW_SOFTNESS)
         for _ in range(self.steps):
-            wide = self._pooled(self.wide, beliefs, guide, sigma, normalize=True)
-            narrow = self._pooled(self.narrow, beliefs, guide, softer, normalize=True)
+            wide = pool(beliefs, self.wide, guide, sigma)
+            narrow = pool(beliefs, self.narrow, guide, softer)
             beliefs = _updated(unary, wide, narrow, self.strength)
         return beliefs
 
-    def _pooled(
-        self, kernel: _Kernel, beliefs: Array, guide: Array, sigma: Any, normalize: bool
-    ) -> Array:
-        return api.pool(
-            beliefs,
-            guide,
-            [2 * taps + 1 for taps in kernel.taps_per_side],
-            padding="same",
-            dilation=kernel.dilation,
-            affinity=Gaussian(sigma, falloff(kernel.sigma_spatial)),
-            normalize=normalize,
-            backend=self.backend,
-        )
-
 
 @fused
-def _sharpened(guide: Array, noise: Array, sigma: Any, is_given: bool) -> Array:
+def _sharpened(guide: Array, noise: Array, sigma: Any) -> Array:
     """The guide in units in which pixels within `sigma` of each other are equal but for noise."""
-    share = _EQUAL_IN_DEVIATIONS * noise / (_largest(sigma) if is_given else sigma)
+    xp = namespace(guide)
+    largest = max(sigma) if isinstance(sigma, tuple) else xp.max(sigma, axis=1, keepdims=True)
+    share = _EQUAL_IN_DEVIATIONS * noise / largest
     return guide / cast(clamp(share, 1 / _MOST_SHARPNESS, 1), dtype_of(guide))
 
 
 @fused
 def _unary(beliefs: Array, voted: Array, strength: float) -> Array:
     """The scores that no step changes. `voted` includes each pixel's vote for itself."""
-    xp, doubt = namespace(beliefs), max(_DOUBT * min(strength, 1), _LEAST_DOUBT)
+    xp, offset = namespace(beliefs), max(_PRIOR_OFFSET * min(strength, 1), _LEAST_OFFSET)
     votes = voted - beliefs
-    votes = votes / (xp.sum(votes, axis=1, keepdims=True) + _HALF_A_QUORUM)
-    return xp.log(beliefs + doubt) + strength * _VOTES_WEIGHT * votes
+    votes = votes / (xp.sum(votes, axis=1, keepdims=True) + _VOTERS_AT_HALF_WEIGHT)
+    return xp.log(beliefs + offset) + strength * _VOTES_WEIGHT * votes
 
 
 @fused
@@ -188,10 +181,6 @@ def _updated(unary: Array, wide: Array, narrow: Array, strength: float) -> Array
     scores = unary + strength * _WIDE_WEIGHT * wide + strength * _NARROW_WEIGHT * narrow
     odds = xp.exp(scores - xp.max(scores, axis=1, keepdims=True))
     return odds / xp.sum(odds, axis=1, keepdims=True)
-
-
-def _largest(sigma: Any) -> Any:
-    return max(sigma) if isinstance(sigma, tuple) else namespace(sigma).max(sigma)
 
 
 @fused_reduction
@@ -216,7 +205,7 @@ def _check_probabilities(least: Array, *positive: Array) -> Array:
     """Whether each item holds probabilities. It raises if one does not, and that can be seen."""
     xp = namespace(least)
     is_proper = xp.min(least, axis=2, keepdims=True) >= 0
-    if surely_not_all(is_proper):
+    if peek_all(is_proper) is False:
         raise ValueError(
             "probabilities has negative values, expected none: apply a softmax or a sigmoid to "
             "logits, or exp to the result of log_softmax"
@@ -224,7 +213,7 @@ def _check_probabilities(least: Array, *positive: Array) -> Array:
     if positive:
         lowest = xp.min(positive[0], axis=2, keepdims=True)
         is_proper = is_proper & (lowest >= xp.max(positive[1], axis=2, keepdims=True))
-        if surely_not_all(is_proper):
+        if peek_all(is_proper) is False:
             raise ValueError(
                 "probabilities is one integer channel with different values besides 0, expected a "
                 "mask of zero and one other value: divide a grey mask by its maximum, or give "

@@ -13,14 +13,23 @@ from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from math import inf, nan, pi, prod, sqrt
-from typing import NamedTuple
 
-from pacx.image.arrays import cast, clamp, dtype_of, is_lazy, namespace, shape_of, sort, take_along
+from pacx.image.arrays import (
+    along,
+    cast,
+    clamp,
+    dtype_of,
+    is_lazy,
+    mean_over,
+    namespace,
+    shape_of,
+    sort,
+    take_along,
+)
 from pacx.image.fusion import fused, fused_reduction
 from pacx.image.holes import valid_pixels
 from pacx.image.job import Survey
-from pacx.image.reductions import mean_over
-from pacx.image.spread import as_float
+from pacx.image.statistics import as_float
 from pacx.spec.geometry import Shape
 from pacx.spec.problem import Array
 
@@ -41,26 +50,17 @@ _MOST_SHARING_CHANNELS = 4
 _FLOOR_IN_STEPS, _FLOOR_IN_MAGNITUDES, _LEAST_FLOOR = 1e-3, 1e-6, 1e-9
 
 _Extremes = tuple[Array, Array]  # the least and the greatest valid values
+# A figure of each item, from its noise, its contrast and the number of channels. The contrast is the
+# range of values that a quarter of the tiles exceed. Neither is ever zero.
+Figure = Callable[[Array, Array, int], Array]
 
 
-class Texture(NamedTuple):
-    """Figures of each item, as `(N,)`."""
-
-    noise: Array  # its deviation; for a picture with none, far less than any of its steps
-    contrast: Array  # the range of values that a quarter of the tiles exceed; never zero
-    channels: int
-
-
-def survey_noise(
-    planes: Array, mask: Array, figure: Callable[[Texture], Array] | None = None
-) -> Survey:
-    """For the noise's deviation, or for that figure of the texture."""
+def survey_noise(planes: Array, mask: Array, figure: Figure | None = None) -> Survey:
+    """For the noise's deviation, or a figure of it. A clean picture's is far below any step."""
     return Survey.of(partial(_measure, figure, shape_of(planes)[2:]), _sample_tiles, planes, mask)
 
 
-def _measure(
-    figure: Callable[[Texture], Array] | None, space: Shape, mosaic: Array, mask: Array
-) -> Array:
+def _measure(figure: Figure | None, space: Shape, mosaic: Array, mask: Array) -> Array:
     """From `_sample_tiles` of pictures of that spatial shape, and of their mask."""
     given, mask = _stacked(mosaic, mask, _tile_shape(space))
     tiles, valid = as_float(given, mask), valid_pixels(given, mask)
@@ -81,16 +81,16 @@ def _sample_tiles(planes: Array) -> Array:
         most = max(counts)
         counts[counts.index(most)] = most * 15 // 16
     for axis, (size, side, count) in enumerate(zip(space, sides, counts, strict=True), 2):
-        shape, before, step = shape_of(planes), (slice(None),) * axis, size // count
+        shape, step = shape_of(planes), size // count
         first = (size - count * step) // 2
         within = slice((step - side) // 2, (step + side) // 2)
         if is_lazy(planes):  # to reshape would join its chunks
             starts = range(first + within.start, first + count * step, step)
-            planes = xp.concat([planes[(*before, slice(i, i + side))] for i in starts], axis=axis)
+            planes = xp.concat([along(planes, axis, slice(i, i + side)) for i in starts], axis=axis)
         else:
-            planes = planes[(*before, slice(first, first + count * step), ...)]
+            planes = along(planes, axis, slice(first, first + count * step))
             planes = xp.reshape(planes, (*shape[:axis], count, step, *shape[axis + 1 :]))
-            planes = planes[(*before, slice(None), within, ...)]
+            planes = along(planes, axis + 1, within)
             planes = xp.reshape(planes, (*shape[:axis], count * side, *shape[axis + 1 :]))
     return planes
 
@@ -125,11 +125,7 @@ def _measures(
 
 @fused_reduction
 def _figure(
-    least: Array,
-    greatest: Array,
-    measures: list[Array],
-    channels: int,
-    figure: Callable[[Texture], Array] | None,
+    least: Array, greatest: Array, measures: list[Array], channels: int, figure: Figure | None
 ) -> Array:
     xp = namespace(least)
     rows = xp.concat(measures, axis=1)
@@ -140,9 +136,7 @@ def _figure(
     noise = _deviation(found[:, 1:], channels)
     floor = _floor(ranked[:, 0, 0], xp.maximum(-least, greatest)[:, 0, 0, 0, 0])
     noise = xp.where(noise > 0, noise, floor)
-    if figure is None:
-        return noise
-    return figure(Texture(noise, xp.maximum(found[:, 0], noise), channels))
+    return figure(noise, xp.maximum(found[:, 0], noise), channels) if figure else noise
 
 
 def _filled(tiles: Array, valid: Array, value: float) -> Array:
@@ -153,9 +147,7 @@ def _tile_shape(space: Shape) -> Shape:
     """Tiles are flat, and lie along the two longest axes."""
     longest = sorted([(size, axis) for axis, size in enumerate(space)])[-2:]
     axes = [axis for size, axis in longest if size > 2]
-    return tuple(
-        [min(_TILE_SIDE[len(axes)], size) if axis in axes else 1 for axis, size in enumerate(space)]
-    )
+    return tuple([min(_TILE_SIDE[len(axes)], n) if a in axes else 1 for a, n in enumerate(space)])
 
 
 @fused

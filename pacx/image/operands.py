@@ -7,16 +7,7 @@ from typing import Any, NamedTuple
 
 from pacx.adapters import common_adapter
 from pacx.image import checks
-from pacx.image.arrays import (
-    check_namespace,
-    contiguous,
-    dtype_of,
-    is_lazy,
-    is_tracer,
-    namespace,
-    pinned,
-    shape_of,
-)
+from pacx.image.arrays import dtype_of, is_lazy, is_tracer, namespace, pinned, shape_of
 from pacx.spec.checks.arrays import check_dtypes
 from pacx.spec.geometry import Shape
 from pacx.spec.problem import Array
@@ -26,25 +17,21 @@ class Operands(NamedTuple):
     image: Array  # (N, C, *space)
     guide: Array  # (N, G, *guide space), or None if the image is its own
     mask: Array  # (N or 1, 1, *space), or None
-    scale: Any  # `sigma_color` or `noise`: numbers, an array, or None for the default
+    # `sigma_color` or `noise`: numbers, or an array of (N or 1, channels or 1, 1, ...). It is None
+    # for the default, until the job has found that.
+    scale: Any
     # Figures of each whole item, as (N, 1, 1, ...). A job finds those that its operation needs.
-    default_scale: Array = None
     guide_noise: Array = None
     image_spread: Array = None
     image_noise: Array = None
     shoulder: Array = None  # of the image's steps, which tells how it was sampled
-    is_proper: Array = None  # whether the image holds probabilities
+    holds_probabilities: Array = None
 
     def with_scale(self, name: str, scale: Any) -> Operands:
         if hasattr(scale, "shape"):
             _check_kinds({"image": self.image, name: scale})
+            scale = namespace(scale).reshape(scale, (1, -1, *[1] * len(self.space)))
         return self._replace(scale=scale)
-
-    def scaled(self, factor: float) -> Operands:
-        """With that many times the scale, given or not."""
-        if self.scale is None:
-            return self._replace(default_scale=factor * self.default_scale)
-        return self._replace(scale=times(self.scale, factor))
 
     @property
     def guide_or_image(self) -> Array:
@@ -74,9 +61,8 @@ class Arrangement(NamedTuple):
             array = _moved(array, self.channel_axis, first)
         if first == 0:
             return array[None, ...]
-        return (
-            array if first == 1 else xp.reshape(array, (prod(self.batch), *shape_of(array)[first:]))
-        )
+        shape = (prod(self.batch), *shape_of(array)[first:])
+        return array if first == 1 else xp.reshape(array, shape)
 
     def view(self, planes: Array) -> Array:
         """The inverse of `planes`."""
@@ -88,10 +74,6 @@ class Arrangement(NamedTuple):
         if self.channel_axis is None:
             return xp.squeeze(planes, axis=first)
         return _moved(planes, first, self.channel_axis)
-
-    def packed(self, planes: Array) -> Array:
-        """The planes, contiguous as the caller sees them. A kernel's result has `x`'s order."""
-        return planes if is_lazy(planes) else self.planes(contiguous(self.view(planes)))
 
 
 def arrange(
@@ -110,11 +92,9 @@ def arrange(
     axes = checks.check_axes(ndim, channel_axis, guide_name, shape_of(guide))
     arrangement = _arrangement(axes, channel_axis, name, image)
     guide_arrangement = _arrangement(axes, channel_axis, "guide", guide)
-    checks.check_same_batch(name, arrangement.batch, guide_arrangement.batch)
-    planes, guide_planes = (
-        arrangement.planes(pinned(image)),
-        guide_arrangement.planes(pinned(guide)),
-    )
+    checks.check_like_guide("batch", name, arrangement.batch, guide_arrangement.batch)
+    planes = arrangement.planes(pinned(image))
+    guide_planes = guide_arrangement.planes(pinned(guide))
     if mask is not None:
         checks.check_mask(shape_of(mask), name, arrangement.batch, shape_of(planes)[2:])
         mask = Arrangement(shape_of(mask)[: -axes.space], None).planes(pinned(mask))
@@ -147,7 +127,7 @@ def _check_kinds(arrays: dict[str, Array]) -> None:
 
         arrays = {name: example_chunk(name, array) for name, array in arrays.items()}
     for name, array in arrays.items():
-        check_namespace(name, array)
+        checks.check_namespace(name, array)
     check_dtypes({name: dtype_of(array) for name, array in arrays.items()})
     adapter = common_adapter(arrays)
     devices = [

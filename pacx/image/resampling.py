@@ -10,14 +10,24 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import NamedTuple
 
-from pacx.image.arrays import cast, clamp, dtype_of, namespace, positions, shape_of, table_for, take
+from pacx.image.arrays import (
+    along,
+    cast,
+    clamp,
+    dtype_of,
+    mean_over,
+    namespace,
+    positions,
+    shape_of,
+    table_for,
+    take,
+)
 from pacx.image.fusion import fused
-from pacx.image.reductions import mean_over
 from pacx.spec.problem import Array
 
 
 class Extent(NamedTuple):
-    """One axis at one scale: how many pixels the whole picture has, and which are in hand."""
+    """One axis at one size: how many pixels the whole picture has, and which are in hand."""
 
     size: int
     span: slice
@@ -28,7 +38,7 @@ class Extent(NamedTuple):
         return Extent(size, slice(start, stop))
 
 
-Scale = Sequence[Extent]
+Level = Sequence[Extent]  # of a pyramid: all the axes at one size
 
 
 def within(span: slice, window: slice) -> slice:
@@ -38,6 +48,8 @@ def within(span: slice, window: slice) -> slice:
 
 def select(planes: Array, indices: Sequence[Array | slice]) -> Array:
     """The pixels at these indices on each axis. Beyond an end, that is the pixel at the end."""
+    if planes is None:
+        return None
     planes = planes[(..., *[i if isinstance(i, slice) else slice(None) for i in indices])]
     order = [(axis, i) for axis, i in enumerate(indices, 2) if not isinstance(i, slice)]
     return _gathered(planes, order) if order else planes
@@ -48,7 +60,8 @@ def _gathered(planes: Array, order: list[tuple[int, Array]]) -> Array:
     # Gathering along the last axis is the slowest, so it is done where the array is smallest.
     grows = any(shape_of(index)[0] > shape_of(planes)[axis] for axis, index in order)
     for axis, index in reversed(order) if grows else order:
-        planes = _take(planes, index, axis)
+        inside = clamp(index, 0, shape_of(planes)[axis] - 1)
+        planes = take(planes, table_for(planes, inside), axis)
     return planes
 
 
@@ -57,22 +70,17 @@ class _Taps(NamedTuple):
 
     axis: int
     taps: int
-    pixels: Array  # (taps * size,), or None for pixels that lie side by side, unweighted
-    weights: Array  # (taps, size), or None for a single tap
+    pixels: Array  # (taps * size,), or None for the plain mean of pixels that lie side by side
+    weights: Array  # (taps, size), or None with that
 
     def __call__(self, planes: Array) -> Array:
         xp, shape, axis = namespace(planes), shape_of(planes), self.axis
         if self.pixels is None:
             blocks = (*shape[:axis], shape[axis] // self.taps, self.taps, *shape[axis + 1 :])
-            return mean_over(xp.reshape(planes, blocks), axis + 1)[
-                (*[slice(None)] * (axis + 1), 0, ...)
-            ]
-        taken = take(planes, self.pixels, axis)
-        if self.weights is None:
-            return taken
+            return along(mean_over(xp.reshape(planes, blocks), axis + 1), axis + 1, 0)
         by_tap = (*shape[:axis], *shape_of(self.weights), *shape[axis + 1 :])
         weights = self.weights[(..., *[None] * (len(shape) - 1 - axis))]
-        return xp.sum(xp.reshape(taken, by_tap) * weights, axis=axis)
+        return xp.sum(xp.reshape(take(planes, self.pixels, axis), by_tap) * weights, axis=axis)
 
 
 class Resampling(NamedTuple):
@@ -88,29 +96,28 @@ class Resampling(NamedTuple):
 
 
 @fused
-def nearest(source: Scale, target: Scale, like: Array) -> Resampling:
-    """Each pixel of `target` gets the one of `source` that holds its centre."""
-    axes = []
-    for axis, old, new in reversed(_changes(source, target)):
-        index = _centres(old, new, 0, like) // (2 * new.size)
-        axes.append(_taps(axis, old, index[None, :], None, like))
-    return Resampling(axes)
+def nearest(source: Level, target: Level, like: Array) -> list[Array | slice]:
+    """For `select`: each pixel of `target` gets the one of `source` that holds its centre."""
+    return [
+        slice(None) if old == new else _centres(old, new, 0, like) // (2 * new.size)
+        for old, new in zip(source, target, strict=True)
+    ]
 
 
 @fused
-def linear(source: Scale, target: Scale, like: Array) -> Resampling:
+def linear(source: Level, target: Level, like: Array) -> Resampling:
     """Interpolates between the centres of `source`'s pixels."""
     return _interpolation(source, target, like, 1, lambda distance: 1 - distance)
 
 
 @fused
-def cubic(source: Scale, target: Scale, like: Array) -> Resampling:
+def cubic(source: Level, target: Level, like: Array) -> Resampling:
     """As `linear`, by Catmull-Rom splines."""
     return _interpolation(source, target, like, 2, _catmull_rom)
 
 
 @fused
-def means(source: Scale, target: Scale, like: Array) -> Resampling:
+def means(source: Level, target: Level, like: Array) -> Resampling:
     """Each pixel of `target` gets the mean of `source` over the part of the view that it covers."""
     axes = []
     for axis, old, new in _changes(source, target):
@@ -139,16 +146,16 @@ def padded(planes: Array, widths: Sequence[int]) -> Array:
 def extremes(planes: Array, valid: Array, radius: Sequence[int]) -> Array:
     """The least and greatest valid value in the box around each pixel, or 0 with none.
 
-    They come as one array, so that each later step is one operation. `halves` parts them.
+    They come as one array, so that each later step is one operation. `bounds` parts them.
     """
     xp = namespace(planes)
     both = _with_negatives(planes, valid, radius)
     # Runs of any length come from doubling.
     for axis, reach in enumerate(radius, 2):
-        run, before = 1, (slice(None),) * axis
+        run = 1
         while run <= 2 * reach:
             shift = min(run, 2 * reach + 1 - run)
-            early, late = (both[(*before, s, ...)] for s in (slice(-shift), slice(shift, None)))
+            early, late = along(both, axis, slice(-shift)), along(both, axis, slice(shift, None))
             both, run = xp.maximum(early, late), run + shift
     return both if valid is None else xp.where(both > -inf, both, 0)
 
@@ -161,14 +168,14 @@ def _with_negatives(planes: Array, valid: Array, radius: Sequence[int]) -> Array
     return padded(both if valid is None else xp.where(valid, both, -inf), radius)
 
 
-def halves(both: Array) -> tuple[Array, Array]:
+def bounds(both: Array) -> tuple[Array, Array]:
     """The least and the greatest, from `extremes`."""
     channels = shape_of(both)[1] // 2
     return -both[:, :channels, ...], both[:, channels:, ...]
 
 
 def _interpolation(
-    source: Scale, target: Scale, like: Array, reach: int, kernel: Callable[[Array], Array]
+    source: Level, target: Level, like: Array, reach: int, kernel: Callable[[Array], Array]
 ) -> Resampling:
     axes = []
     # Gathering along the last axis is the slowest, so it is done while the array is small.
@@ -195,17 +202,10 @@ def _centres(old: Extent, new: Extent, less: int, like: Array) -> Array:
 
 def _taps(axis: int, old: Extent, index: Array, weights: Array, like: Array) -> _Taps:
     """From tables of `(taps, pixels)`. Beyond an end of the old span, a tap reads that end."""
-    xp, shape = namespace(index), shape_of(index)
-    inside = xp.reshape(clamp(index, 0, old.span.stop - old.span.start - 1), (-1,))
-    weights = None if weights is None else table_for(like, weights)
-    return _Taps(axis, shape[0], table_for(like, inside), weights)
+    inside = namespace(index).reshape(clamp(index, 0, old.span.stop - old.span.start - 1), (-1,))
+    return _Taps(axis, shape_of(index)[0], table_for(like, inside), table_for(like, weights))
 
 
-def _changes(source: Scale, target: Scale) -> list[tuple[int, Extent, Extent]]:
+def _changes(source: Level, target: Level) -> list[tuple[int, Extent, Extent]]:
     pairs = enumerate(zip(source, target, strict=True), 2)
     return [(axis, old, new) for axis, (old, new) in pairs if old != new]
-
-
-def _take(planes: Array, index: Array, axis: int) -> Array:
-    inside = table_for(planes, clamp(index, 0, shape_of(planes)[axis] - 1))
-    return take(planes, inside, axis)

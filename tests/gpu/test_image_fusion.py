@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from pacx.image import bilateral_filter, blending, denoise, refine_labels, upsample
+from pacx.image import bilateral_filter, denoise, refine_labels, upsample
 from pacx.image.arrays import cast, clamp, namespace, positions, sort, take, take_along
 from pacx.image.denoising import plan_denoising
 from pacx.image.fusion import fused, fused_reduction
 from pacx.image.operands import Operands
-from pacx.image.spread import center, centered_integers
+from pacx.image.statistics import center, centered_integers
+from pacx.image.upsampling import auto
 from tests import virtual_gpu
 from tests.image.scenes import defaults, noise, two_regions
 
@@ -116,7 +117,7 @@ def surveyed(image, mask):
     """Every figure that a default comes from, of `(N, C, H, W)`."""
     options = defaults(denoise) | {"ndim": 2, "channel_axis": 1}
     options["mask"] = None if mask is None else mask[:, 0]
-    operation = blending.plan(image.shape[2:], (99, 99), None, None, None)
+    operation = auto.plan(image.shape[2:], (99, 99), None, None, None)
     surveys = operation.surveys(Operands(image, image, mask, None)).values()
     return plan_denoising(image, **options).scale(), center(image), *[s.run() for s in surveys]
 

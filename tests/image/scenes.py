@@ -6,7 +6,7 @@ import numpy as np
 
 from pacx.image import bilateral_filter
 from pacx.image.bilateral import plan_filter
-from pacx.image.wide import WideFilter
+from pacx.image.wide_filter import WideFilter
 
 
 def noise(*shape, seed=0, dtype=np.float32):

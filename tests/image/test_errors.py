@@ -60,7 +60,8 @@ def test_shared_arguments(function, change, error, message):
             "sampling is 'mean', .* auto, point, area",
         ),
         (lambda: refine_labels(COLOUR, GREY, steps=-1), "steps must be from 0"),
-        (lambda: refine_labels(COLOUR, GREY, strength=np.nan), "strength must be from 0"),
+        (lambda: refine_labels(COLOUR, GREY, strength=-1), "strength must be from 0"),
+        (lambda: refine_labels(COLOUR, GREY, strength=np.nan), "strength must be finite"),
     ],
 )
 def test_own_arguments(call, message):

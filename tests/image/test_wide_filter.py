@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from pacx.image import bilateral_filter
 from pacx.image.bilateral import plan_filter
-from pacx.image.wide import WideFilter
+from pacx.image.wide_filter import WideFilter
 from tests.image.scenes import defaults, noise, noisy, photograph, psnr, two_regions, wide_filter
 
 

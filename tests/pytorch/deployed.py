@@ -193,7 +193,7 @@ CASES = {
     ),
     "carafe": function(
         lambda x, masks: compat.carafe(x, masks, 3, 2, 2),
-        lambda n, h, w: [(n, 4, h, w), (n, 18, 2 * h, 2 * w)],
+        lambda n, h, w: [(n, 6, h, w), (n, 18, 2 * h, 2 * w)],  # enough to be unfolded in parts
     ),
     **{name: attention(name) for name in compat.__all__ if name.startswith("na")},
     "SpatialCorrelationSampler": Case(

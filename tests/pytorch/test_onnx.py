@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 import torch
 from hypothesis import given
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from pacx import api
@@ -25,6 +26,19 @@ def test_the_exported_formula_equals_the_reference(drawn):
     for ours, truth in zip(found, expected if options.return_mask else [expected], strict=True):
         assert ours.shape == truth.shape
         assert relative_error(ours.numpy(), truth) < 1e-10
+
+
+def test_the_graph_of_few_channels_does_not_grow_with_the_window():
+    """ONNX's optimiser takes minutes over a few thousand nodes."""
+
+    def nodes(window):
+        def pool(x):
+            options = {"padding": "same", "normalize": True}
+            return formula.evaluate(api.Call(*api.bind(api.pool, (x, x, window), options)))
+
+        return len(make_fx(pool)(torch.rand(1, 3, 200)).graph.nodes)
+
+    assert nodes(169) == nodes(3) < 150
 
 
 def assert_exports(module, inputs, others):

@@ -1,4 +1,4 @@
-"""Upsampling that needs no word on how `low` was made: a blend, weighed by the shape of its steps.
+"""Upsampling where it is not known how `low` was made: a blend, weighed by its steps' shape.
 
 A step between point samples falls whole between two pixels. Between means over areas, the pixel
 that holds the edge lies part of the way up: the step has a shoulder. A smooth picture has only
@@ -13,16 +13,25 @@ from functools import reduce
 from math import inf, nan, prod
 from operator import add
 
-from pacx import api
 from pacx.affinity import Gaussian
-from pacx.image import areas, guiding, holes, points
-from pacx.image.arrays import cast, clamp, dtype_of, namespace, shape_of
+from pacx.image import guiding, holes
+from pacx.image.arrays import (
+    all_over,
+    along,
+    between,
+    cast,
+    clamp,
+    dtype_of,
+    mean_over,
+    namespace,
+    shape_of,
+)
 from pacx.image.fusion import fused, fused_reduction
 from pacx.image.job import Operation, Region, Survey
-from pacx.image.operands import Operands
-from pacx.image.reductions import all_over, mean_over
+from pacx.image.operands import Operands, times
 from pacx.image.resampling import Extent, cubic, linear, padded, select, within
-from pacx.image.spread import as_float
+from pacx.image.statistics import as_float
+from pacx.image.upsampling import area, point
 from pacx.spec.geometry import Shape
 from pacx.spec.problem import Array
 
@@ -31,8 +40,8 @@ from pacx.spec.problem import Array
 _HUE_WEIGHT = 3.0
 _COLOR_SHARE, _COLOR_SHARE_WITH_HUE = 0.09, 0.11  # for the points
 _SHARPER = 0.7  # the other sigma_colors, over that of the points
-_TIDYING = {1: 4, 2: 4, 3: 2}  # the radius of the filter after the points, by the number of axes
-_TIDYING_FALLOFF = 0.75  # its sigma_spatial, over that
+_SMOOTHING = {1: 4, 2: 4, 3: 2}  # by the number of axes: the radius of the filter after the points
+_SMOOTHING_FALLOFF = 0.75  # its sigma_spatial, over that
 # The shoulders between which the blend goes from points to areas, and from those to the spline:
 _TO_AREAS, _TO_SPLINE = (0.0, 0.25), (0.42, 0.62)
 _SHARPENING = 0.05  # of the bend, which is taken off before the spline as a mean has smoothed it
@@ -46,26 +55,26 @@ _RUN = 5  # a step, and two more on either side
 def plan(
     small: Shape, shape: Shape, sigma_spatial: object, radius: object, backend: str | None
 ) -> Operation:
-    from_points = points.plan(small, shape, sigma_spatial, radius, backend)
+    from_points = point.plan(small, shape, sigma_spatial, radius, backend)
     sigmas = from_points.sigma_spatial
     axes = zip(sigmas, small, shape, strict=True)
     enlarged = tuple([int(sigma > 0 and size < large) for sigma, size, large in axes])
-    telling = tuple([axis for axis, size in enumerate(small) if enlarged[axis] and size > _RUN])
-    if not telling:
+    measured = tuple([axis for axis, size in enumerate(small) if enlarged[axis] and size > _RUN])
+    if not measured:
         return from_points
-    finest = [areas.SIGMA_SPATIAL[len(shape)] * bool(sigma) for sigma in sigmas]
-    from_areas = areas.plan(small, shape, finest, radius, backend)
+    finest = [area.SIGMA_SPATIAL[len(shape)] * bool(sigma) for sigma in sigmas]
+    from_areas = area.plan(small, shape, finest, radius, backend)
     ratio = max([large / size for size, large in zip(small, shape, strict=True)])
     sharpening = _SHARPENING * (1 - ratio**-2)
-    return _Blend(shape, backend, sigmas, from_points, from_areas, enlarged, telling, sharpening)
+    return _Blend(shape, backend, sigmas, from_points, from_areas, enlarged, measured, sharpening)
 
 
 @dataclass(frozen=True)
 class _Blend(Operation):
-    from_points: points.FromPoints
-    from_areas: areas.FromAreas
+    from_points: point.FromPoints
+    from_areas: area.FromAreas
     enlarged: Shape  # 1 for each axis that grows and is not left alone, else 0
-    telling: Shape  # those of them on which `low` is long enough to show a step
+    measured: Shape  # those of them on which `low` is long enough to show a step
     sharpening: float
 
     def default_scale(self, operands: Operands) -> Survey:
@@ -73,7 +82,7 @@ class _Blend(Operation):
         return guiding.share_of_spread(share, operands)
 
     def surveys(self, operands: Operands) -> dict[str, Survey]:
-        lines = [_lines(a, axis) for axis in self.telling for a in (operands.image, operands.mask)]
+        lines = [_lines(a, axis) for axis in self.measured for a in (operands.image, operands.mask)]
         return self.from_areas.surveys(operands) | {"shoulder": Survey(_shoulder, lines)}
 
     def pixels_at_once(self, image: Array) -> int:
@@ -81,57 +90,45 @@ class _Blend(Operation):
 
     def windows(self, axis: int, span: slice) -> tuple[slice, slice]:
         """The areas reach further than the spline."""
-        of_points = self.from_points.windows(axis, self._untidied(axis, span))
+        of_points = self.from_points.windows(axis, self._unsmoothed(axis, span))
         both = zip(of_points, self.from_areas.windows(axis, span), strict=True)
         low, guide = (slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in both)
         return low, guide
 
-    def _untidied(self, axis: int, span: slice) -> slice:
-        return self.around(axis, span, _TIDYING[len(self.shape)] * self.enlarged[axis])
+    def fills_from(self, axis: int, pixel: int) -> slice:
+        return self.from_points.fills_from(axis, pixel)
+
+    def _unsmoothed(self, axis: int, span: slice) -> slice:
+        return self.around(axis, span, _SMOOTHING[len(self.shape)] * self.enlarged[axis])
 
     def apply(self, operands: Operands, region: Region, dtype: str) -> tuple[Array, Array]:
-        guide = guiding.prepared(operands.guide, dtype, self.backend)
+        guide = guiding.prepared(guiding.planar(operands.guide), dtype, self.backend)
         guide = _with_stronger_hue(guide) if _has_hue(guide) else guide
         operands, held = operands._replace(guide=guide), self.windows_of(region)
-        sampled, tidied, defined = self._from_points(operands, region, dtype)
-        for_areas = self.from_areas.cut(operands.scaled(_SHARPER), region, held)
-        grown = self.from_areas.grown(for_areas, region, dtype)
-        spline, leeway = self._spline(grown, region)
-        return _blended(sampled, tidied, grown, spline, leeway, operands.shoulder), defined
+        sharper = operands._replace(scale=times(operands.scale, _SHARPER))
 
-    def _from_points(self, operands: Operands, region: Region, dtype: str) -> list[Array]:
-        """The result from points, the same after a small filter, and where they are defined.
-
-        Each pixel chooses its samples alone, and the filter evens out the choices.
-        """
-        wider = tuple([self._untidied(axis, span) for axis, span in enumerate(region)])
-        held = self.windows_of(region)
+        # Each pixel chooses its point samples alone, and a small filter evens out the choices.
+        wider = tuple([self._unsmoothed(axis, span) for axis, span in enumerate(region)])
         for_points = self.from_points.cut(operands, wider, held)
-        sampled, defined = self.from_points.pooled(for_points, wider, dtype)
+        sampled, defined = self.from_points.upsampled(for_points, wider, dtype)
         shown = [within(span, window) for span, (_, window) in zip(wider, held, strict=True)]
-        guide = select(operands.guide, shown)
-        guide, sigma = guiding.with_sigma(guide, operands.scaled(_SHARPER))
-        radius = _TIDYING[len(region)]
-        tidied = api.pool(
-            sampled,
-            guide,
-            [2 * radius * one + 1 for one in self.enlarged],
-            padding="same",
-            affinity=Gaussian(sigma, _TIDYING_FALLOFF * radius),
-            normalize=True,
-            mask=defined,
-            backend=self.backend,
-        )
+        guide, sigma = guiding.with_sigma(select(guide, shown), sharper.scale)
+        reach = _SMOOTHING[len(region)]
+        radius, affinity = times(self.enlarged, reach), Gaussian(sigma, _SMOOTHING_FALLOFF * reach)
+        smoothed = self.pooled(sampled, guide, radius, affinity, mask=defined)
         kept = [*map(within, region, wider)]
-        return [None if a is None else select(a, kept) for a in (sampled, tidied, defined)]
+        sampled, smoothed, defined = (select(each, kept) for each in (sampled, smoothed, defined))
 
-    def _spline(self, grown: areas.Grown, region: Region) -> tuple[Array, Array]:
+        found = self.from_areas.estimate(self.from_areas.cut(sharper, region, held), region, dtype)
+        spline, leeway = self._spline(found, region)
+        return _blended(sampled, smoothed, found, spline, leeway, operands.shoulder), defined
+
+    def _spline(self, found: area.Estimate, region: Region) -> tuple[Array, Array]:
         """The region from `low` alone, and how far from that the truth may lie."""
-        reach = tuple([_SPLINE_REACH * one for one in self.enlarged])
-        low = holes.fill(grown.low, grown.filled, reach, self.backend)
-        knots, leeway = _knots(low, grown.valid, self.enlarged, self.sharpening)
-        target = [Extent(size, span) for size, span in zip(self.shape, region, strict=True)]
-        return cubic(grown.scale, target, low)(knots), linear(grown.scale, target, low)(leeway)
+        low = holes.fill(found.low, found.filled, times(self.enlarged, _SPLINE_REACH), self.backend)
+        knots, leeway = _knots(low, found.valid, self.enlarged, self.sharpening)
+        target = [*map(Extent, self.shape, region)]
+        return cubic(found.level, target, low)(knots), linear(found.level, target, low)(leeway)
 
 
 @fused
@@ -146,14 +143,22 @@ def _knots(low: Array, valid: Array, enlarged: Shape, sharpening: float) -> tupl
 
 @fused
 def _blended(
-    sampled: Array, tidied: Array, grown: areas.Grown, spline: Array, leeway: Array, shoulder: Array
+    sampled: Array,
+    smoothed: Array,
+    found: area.Estimate,
+    spline: Array,
+    leeway: Array,
+    shoulder: Array,
 ) -> Array:
     xp, shoulder = namespace(sampled), cast(shoulder, dtype_of(sampled))
-    guided = tidied + _ramp(shoulder, *_TO_AREAS) * (grown.clipped(grown.values) - tidied)
-    detail = xp.minimum(xp.maximum(guided - spline, -leeway), leeway)
-    blend = grown.clipped(spline + (1 - _ramp(shoulder, *_TO_SPLINE)) * detail)
+    from_areas = between(found.values, found.least, found.greatest)
+    guided = smoothed + _ramp(shoulder, *_TO_AREAS) * (from_areas - smoothed)
+    detail = between(guided - spline, -leeway, leeway)
+    blend = between(
+        spline + (1 - _ramp(shoulder, *_TO_SPLINE)) * detail, found.least, found.greatest
+    )
     usable = xp.isfinite(blend)  # values near the largest float overflow in it
-    usable = usable if grown.defined is None else usable & grown.defined
+    usable = usable if found.defined is None else usable & found.defined
     return xp.where(usable, blend, sampled)
 
 
@@ -169,10 +174,10 @@ def _has_hue(guide: Array) -> bool:
 
 def _bend(low: Array, axis: int) -> Array:
     """The second difference along a spatial axis. An end has that of its neighbour."""
-    before, size = (slice(None),) * (2 + axis), shape_of(low)[2 + axis]
+    size = shape_of(low)[2 + axis]
     if size < 3:
         return namespace(low).zeros_like(low)
-    left, middle, right = (low[(*before, slice(i, size - 2 + i), ...)] for i in range(3))
+    left, middle, right = (along(low, 2 + axis, slice(i, size - 2 + i)) for i in range(3))
     widths = [int(other == axis) for other in range(low.ndim - 2)]
     return padded((left - middle) + (right - middle), widths)
 

@@ -1,26 +1,28 @@
-"""The pixels of a square of the picture, summed up as a few groups of like colour.
+"""The pixels of a tile of the picture, summed up as a few groups of like colour.
 
-Arrays are `(squares, channels, pixels)` or `(squares, channels, groups)`. The guide is in units of
+Arrays are `(tiles, channels, pixels)` or `(tiles, channels, groups)`. The guide is in units of
 `sigma_color`. A group is taken for a normal distribution of the guide, with the image a linear
 function of it. A Gaussian weighs such a group in closed form.
 """
 
 from __future__ import annotations
 
+from itertools import accumulate, pairwise
 from math import inf
 from typing import NamedTuple
 
 from pacx.image.arrays import (
+    any_over,
     cast,
     clamp,
     concat,
     dtype_of,
+    mean_over,
     namespace,
     positions,
     shape_of,
     table_for,
 )
-from pacx.image.reductions import any_over, mean_over
 from pacx.spec.problem import Array
 
 _HALVINGS = 3
@@ -30,42 +32,44 @@ ROUNDING = 1e-5  # of a sum of squares, with room to spare
 
 class Groups(NamedTuple):
     mass: Array  # how many valid pixels each has
+    log_volume: Array  # the logarithm of the determinant of the guide's covariance plus one
     place: Array  # the means of their positions,
     guide: Array  # of their guide
     image: Array  # and of their values
-    precision: Array  # the inverse of the guide's covariance plus one, G x G
-    log_volume: Array  # the logarithm of that matrix's determinant
-    slopes: Array  # of the image over the guide, G x C
+    precision: Array  # the inverse of that matrix, as (tiles, G, G, groups)
+    slopes: Array  # of the image over the guide, as (tiles, G, C, groups)
+
+    @classmethod
+    def of(cls, fields: Array, guides: int, channels: int) -> Groups:
+        """From the one array that `grouped` makes."""
+        tiles, _, groups = shape_of(fields)
+        ends = accumulate([1, 1, 2, guides, channels, guides * (guides + channels)], initial=0)
+        mass, log_volume, place, guide, image, rest = (fields[:, a:b, :] for a, b in pairwise(ends))
+        solved = namespace(rest).reshape(rest, (tiles, guides, guides + channels, groups))
+        precision, slopes = solved[:, :, :guides, :], solved[:, :, guides:, :]
+        return cls(mass, log_volume, place, guide, image, precision, slopes)
 
 
-def grouped(weights: Array, place: Array, guide: Array, image: Array) -> Groups:
-    xp, (squares, guides, pixels) = namespace(guide), shape_of(guide)
-    channels, features = shape_of(image)[1], xp.concat([place, guide, image], axis=1)
+def grouped(weights: Array, features: Array, guides: int) -> Array:
+    """The fields of `Groups` as one array, from `features`: the place, the guide and the image."""
+    xp, (tiles, count, pixels) = namespace(features), shape_of(features)
     origin = mean_over(features, 2)
     features = features - origin
     colours, values = features[:, 2 : 2 + guides, :], features[:, 2:, :]
     members = _split(weights, colours)
     products = colours[:, :, None, :] * values[:, None, :, :]
-    products = xp.reshape(products, (squares, guides * (guides + channels), pixels))
+    products = xp.reshape(products, (tiles, guides * (count - 2), pixels))
     mass, (means, moments) = _means(members, features, products)
-    moments = xp.reshape(moments, (squares, guides, guides + channels, GROUPS))
+    moments = xp.reshape(moments, (tiles, guides, count - 2, GROUPS))
     covariance = moments - means[:, 2 : 2 + guides, None, :] * means[:, None, 2:, :]
 
-    identity = cast(one_hot(guides, guide), dtype_of(guide))[None, :, :, None]
+    identity = cast(one_hot(guides, features), dtype_of(features))[None, :, :, None]
     squared = xp.sum(identity * moments[:, :, :guides, :], axis=(1, 2), keepdims=True)
     widened = covariance[:, :, :guides, :] + identity * (1 + ROUNDING * squared)
     sides = [widened, xp.broadcast_to(identity, shape_of(widened)), covariance[:, :, guides:, :]]
     solved, log_volume = _eliminated(xp.concat(sides, axis=2))
-    means = means + origin
-    return Groups(
-        mass,
-        means[:, :2, :],
-        means[:, 2 : 2 + guides, :],
-        means[:, 2 + guides :, :],
-        xp.reshape(solved[:, :, guides : 2 * guides, :], (squares, guides * guides, GROUPS)),
-        log_volume,
-        xp.reshape(solved[:, :, 2 * guides :, :], (squares, guides * channels, GROUPS)),
-    )
+    solved = xp.reshape(solved[:, :, guides:, :], (tiles, guides * (count - 2), GROUPS))
+    return xp.concat([mass, log_volume, means + origin, solved], axis=1)
 
 
 def one_hot(count: int, like: Array) -> Array:
@@ -99,7 +103,7 @@ def _means(members: Array, *features: Array) -> tuple[Array, list[Array]]:
 
 
 def _eliminated(rows: Array) -> tuple[Array, Array]:
-    """Gauss-Jordan on `(squares, G, G + more, groups)`, and the logarithm of the determinant.
+    """Gauss-Jordan on `(tiles, G, G + more, groups)`, and the logarithm of the determinant.
 
     No pivot is below one, so none needs choosing. CuPy's own solvers would need cuSOLVER.
     """

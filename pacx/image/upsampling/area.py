@@ -2,9 +2,9 @@
 
 It grows in steps that double its size. Each step enlarges it linearly, and then repeats:
 
-1. Shrink the estimate to `low`'s size, and add the difference back, mostly near the estimate's
-   edges, where it is least certain. A cell that is flat to within the noise of `low` gets little,
-   so the filter removes that noise.
+1. Back-projection: shrink the estimate to `low`'s size, and add the difference back, mostly near
+   the estimate's edges, where it is least certain. A cell that is flat to within the noise of `low`
+   gets little, so the filter removes that noise.
 2. Clip to the range of `low` nearby.
 3. Filter it, guided by the guide at that scale and by its own values, which keeps edges steep.
 """
@@ -13,29 +13,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from math import ceil, log2
 from typing import Any, NamedTuple
 
-from pacx import api
 from pacx.affinity import Gaussian
-from pacx.image import checks, guiding, holes
-from pacx.image.arrays import cast, namespace, shape_of
+from pacx.image import checks, guiding, holes, resampling
+from pacx.image.arrays import between, cast, namespace, shape_of
 from pacx.image.fusion import fused
 from pacx.image.job import Operation, Region, Survey, falloff
-from pacx.image.operands import Operands
-from pacx.image.resampling import (
-    Extent,
-    Resampling,
-    Scale,
-    extremes,
-    halves,
-    linear,
-    means,
-    nearest,
-    select,
-    within,
-)
-from pacx.image.spread import sample, sample_blocks, spread, white_noise
+from pacx.image.operands import Operands, times
+from pacx.image.resampling import Extent, Level, Resampling, bounds, extremes, select, within
+from pacx.image.statistics import sample, sample_blocks, spread, white_noise
 from pacx.spec.geometry import Shape
 from pacx.spec.problem import Array
 
@@ -43,13 +32,13 @@ _COLOR_SHARE = 0.05
 SIGMA_SPATIAL = {1: 3.0, 2: 3.0, 3: 2.0}  # by the number of axes, in pixels of each step
 _EFFORT, _LAST_EFFORT = (4, 1.0), (2, 0.6)  # rounds, and the filter's radius over sigma_spatial
 _PIXELS_AT_ONCE = 2**22  # many, since strips overlap widely
-_GAIN = 1.3  # more than all of the lack is added, since the filter takes some back
+_GAIN = 1.3  # more than the whole difference is added back, since the filter takes some back
 _MOMENTUM = 0.6
-_EDGE_IN_DEVIATIONS = 3.0  # of the noise: a cell with steps of that height is half trusted
+_EDGE_IN_DEVIATIONS = 3.0  # of the noise: a cell with edges of that height is half trusted
 _LEAST_SIGNAL = 1e-12  # so that a flat cell with no noise is trusted
 # As shares of the spread of `low`:
 _FIRST_SIGMA, _LAST_SIGMA = 0.27, 0.11  # of its own values, falling from round to round
-_LEAST_DOUBT = 0.03  # what a flat part counts for, beside the height of an edge
+_FLAT_WEIGHT = 0.03  # what a flat part counts for, beside the height of an edge
 # In pixels of `low`:
 _RANGE_RADIUS = 3
 _FILLING_RADIUS = 2
@@ -89,31 +78,17 @@ def _unless_alone(radius: Sequence[int], sigmas: tuple[float, ...]) -> Shape:
     return tuple([r if sigma else 0 for r, sigma in zip(radius, sigmas, strict=True)])
 
 
-class Grown(NamedTuple):
+class Estimate(NamedTuple):
     """A region of the result before it is clipped, and what was found on the way to it."""
 
     values: Array
     defined: Array  # None: everywhere
     least: Array  # of `low` nearby
     greatest: Array
-    scale: Scale  # of the window of `low`
+    level: Level  # of the window of `low`
     low: Array  # that window, with holes filled
     valid: Array  # where `low` was given; None: everywhere
     filled: Array  # where it was given or filled in; None: everywhere
-
-    @fused
-    def clipped(self, values: Array) -> Array:
-        xp = namespace(values)
-        return xp.minimum(xp.maximum(values, self.least), self.greatest)
-
-
-class _Cells(NamedTuple):
-    """What is known at the scale of `low`, in units of its spread."""
-
-    scale: Scale
-    means: Array
-    valid: Array  # where a mean was given; None: everywhere
-    noise: Array
 
 
 @dataclass(frozen=True)
@@ -140,7 +115,11 @@ class FromAreas(Operation):
         under = Extent(self.shape[axis], span).at(small).span
         cells = slice(max(under.start - reach, 0), min(under.stop + reach, small))
         pixels = Extent(small, cells).at(self.shape[axis]).span
-        return cells, self.around(axis, pixels, holes.MENDING_RADIUS)
+        return cells, self.around(axis, pixels, holes.GUIDE_FILL_RADIUS)
+
+    def fills_from(self, axis: int, pixel: int) -> slice:
+        cell = (2 * pixel + 1) * self.small[axis] // (2 * self.shape[axis])
+        return slice(max(cell - self.filling[axis], 0), cell + self.filling[axis] + 1)
 
     def _reach(self, axis: int) -> int:
         """How many pixels of `low` the effect of a window's end travels."""
@@ -154,79 +133,62 @@ class FromAreas(Operation):
 
     def apply(self, operands: Operands, region: Region, dtype: str) -> tuple[Array, Array]:
         if operands.guide is not None:
-            operands = operands._replace(
-                guide=guiding.prepared(operands.guide, dtype, self.backend)
-            )
-        grown = self.grown(operands, region, dtype)
-        return grown.clipped(grown.values), grown.defined
+            guide = guiding.prepared(guiding.planar(operands.guide), dtype, self.backend)
+            operands = operands._replace(guide=guide)
+        found = self.estimate(operands, region, dtype)
+        return _clipped(found.values, found.least, found.greatest), found.defined
 
-    def grown(self, operands: Operands, region: Region, dtype: str) -> Grown:
+    def estimate(self, operands: Operands, region: Region, dtype: str) -> Estimate:
         """With a guide that is `prepared` already."""
-        windows = self.windows_of(region)
-        small = [Extent(size, cells) for size, (cells, _) in zip(self.small, windows, strict=True)]
-        scales = [[*map(Extent.at, small, step.shape)] for step in self.steps]
+        cells, pixels = zip(*self.windows_of(region), strict=True)
+        small = [*map(Extent, self.small, cells)]
+        levels = [[*map(Extent.at, small, step.shape)] for step in self.steps]
         low, valid = cast(operands.image, dtype), holes.valid_pixels(operands.image, operands.mask)
         guide = operands.guide
         if guide is None:
             guide = holes.fill(low, valid, self.filling, self.backend)
-        guide, sigma = self._with_numbers(guide, operands)
-        guides = [
-            select(guide, [within(e.span, w[1]) for e, w in zip(scales[-1], windows, strict=True)])
-        ]
-        for finer, coarser in zip(scales[:0:-1], scales[-2::-1], strict=True):
-            guides.insert(0, means(finer, coarser, low)(guides[0]))
+        # As plain numbers, since the sigmas of the values will join them.
+        guide, sigma = guiding.with_numbers(guide, operands.scale)
+        guides = [select(guide, [*map(within, [extent.span for extent in levels[-1]], pixels)])]
+        for finer, coarser in pairwise(reversed(levels)):
+            guides.insert(0, resampling.means(finer, coarser, low)(guides[0]))
 
         nearby = _unless_alone([max(r, _RANGE_RADIUS) for r in self.filling], self.sigma_spatial)
         limits, filled = extremes(low, valid, nearby), None
         if valid is not None:
-            low, filled = self._filled(low, valid, means(scales[0], small, low)(guides[0]), sigma)
+            small_guide = resampling.means(levels[0], small, low)(guides[0])
+            low, filled = self._filled(low, valid, small_guide, sigma)
         unit = cast(operands.image_spread, dtype)
-        values, noise = (
-            guiding.in_units(a, unit) for a in (low, cast(operands.image_noise, dtype))
+        means, noise, limits_in_units = (
+            guiding.in_units(each, unit)
+            for each in (low, cast(operands.image_noise, dtype), limits)
         )
-        cells, limits_in_units = _Cells(small, values, valid, noise), guiding.in_units(limits, unit)
 
-        scale, defined = small, filled
+        values, level, defined = means, small, filled
         touching = _unless_alone([1] * len(small), self.sigma_spatial)
-        for step, finer, guide in zip(self.steps, scales, guides, strict=True):
-            values, scale = _enlarged(values, defined, linear(scale, finer, low)), finer
-            spread_out = nearest(small, scale, low)
-            defined = None if filled is None else spread_out(filled)
-            doubt = _Doubt.of(values, defined, scale, cells, touching)
-            bounds = halves(spread_out(limits_in_units))
-            values = self._sharpened(values, defined, guide, sigma, doubt, bounds, step)
+        for step, finer, guide in zip(self.steps, levels, guides, strict=True):
+            values, level = _enlarged(values, defined, resampling.linear(level, finer, low)), finer
+            own_cell = resampling.nearest(small, level, low)
+            defined = select(filled, own_cell)
+            shrink, enlarge = (
+                resampling.means(level, small, low),
+                resampling.linear(small, level, low),
+            )
+            weights, gains = _shares(_edges(values, defined, touching), shrink, noise, valid)
+            projection = _BackProjection(means, shrink, enlarge, weights, gains)
+            allowed = bounds(select(limits_in_units, own_cell))
+            values = self._sharpened(values, defined, guide, sigma, projection, allowed, step)
 
-        wanted = [within(span, extent.span) for span, extent in zip(region, scale, strict=True)]
-        return Grown(
-            _finished(values, doubt, doubt.errors(values, 1.0), wanted, unit),
-            None if defined is None else select(defined, wanted),
-            *halves(select(spread_out(limits), wanted)),
-            small,
-            low,
-            valid,
-            filled,
-        )
-
-    def _with_numbers(self, guide: Array, operands: Operands) -> tuple[Array, tuple[float, ...]]:
-        """The guide with plain numbers for sigmas, which those of the values can then join."""
-        guide, sigma = guiding.with_sigma(guide, operands)
-        if isinstance(sigma, tuple):
-            return guide, sigma
-        unit = namespace(guide).reshape(sigma, (-1, *[1] * len(self.shape)))
-        return guiding.in_sigmas(guide, unit)
+        wanted = [within(span, extent.span) for span, extent in zip(region, level, strict=True)]
+        values = _finished(values, projection, projection.errors(values, 1.0), wanted, unit)
+        least, greatest = bounds(select(select(limits, own_cell), wanted))
+        return Estimate(values, select(defined, wanted), least, greatest, small, low, valid, filled)
 
     def _filled(self, low: Array, valid: Array, guide: Array, sigma: Any) -> tuple[Array, Array]:
         spatial = [_FILLING_SIGMA * max(r / _FILLING_RADIUS, 1) for r in self.filling]
-        around, defined = api.pool(
-            low,
-            guide,
-            [2 * r + 1 for r in self.filling],
-            padding="same",
-            affinity=Gaussian([_FILLING_SOFTNESS * each for each in sigma], spatial),
-            normalize=True,
-            mask=valid,
-            return_mask=True,
-            backend=self.backend,
+        affinity = Gaussian(times(sigma, _FILLING_SOFTNESS), spatial)
+        around, defined = self.pooled(
+            low, guide, self.filling, affinity, mask=valid, return_mask=True
         )
         return namespace(low).where(valid, low, around), defined
 
@@ -236,93 +198,85 @@ class FromAreas(Operation):
         defined: Array,
         guide: Array,
         sigma: Any,
-        doubt: _Doubt,
-        bounds: tuple[Array, Array],
+        projection: _BackProjection,
+        allowed: tuple[Array, Array],
         step: _Step,
     ) -> Array:
-        earlier, guides = None, shape_of(guide)[1]
+        earlier, guides, channels = None, shape_of(guide)[1], shape_of(values)[1]
         for done in range(step.rounds):
-            joined = _corrected(guide, values, doubt, doubt.errors(values, _GAIN), bounds)
+            joined = _corrected(
+                guide, values, projection, projection.errors(values, _GAIN), allowed
+            )
             own = _FIRST_SIGMA * (_LAST_SIGMA / _FIRST_SIGMA) ** (done / (step.rounds - 1))
-            filtered = api.pool(
-                joined[:, guides:, ...],
-                joined,
-                [2 * r + 1 for r in step.radius],
-                padding="same",
-                affinity=Gaussian(
-                    [*sigma, *[own] * shape_of(values)[1]], falloff(self.sigma_spatial)
-                ),
-                normalize=True,
-                mask=defined,
-                backend=self.backend,
+            affinity = Gaussian([*sigma, *[own] * channels], falloff(self.sigma_spatial))
+            filtered = self.pooled(
+                joined[:, guides:, ...], joined, step.radius, affinity, mask=defined
             )
             del joined  # before the next round makes its own
-            values = filtered if earlier is None else _carried_on(filtered, earlier)
+            values = filtered if earlier is None else _with_momentum(filtered, earlier)
             earlier = filtered
         return values
 
 
-class _Doubt(NamedTuple):
-    """How much of its cell's error each pixel of one step is to take."""
+class _BackProjection(NamedTuple):
+    """How the pixels of one step share the errors of their cells' means."""
 
-    cells: _Cells
-    to_cells: Resampling
-    from_cells: Resampling
-    weights: Array
-    gains: Array  # at the scale of `low`: how far a cell is trusted, over its mean weight
-
-    @classmethod
-    def of(
-        cls, values: Array, defined: Array, scale: Scale, cells: _Cells, radius: Shape
-    ) -> _Doubt:
-        steps, to_cells = _steps(values, defined, radius), means(scale, cells.scale, values)
-        gains = _gains(steps, to_cells, cells)
-        return cls(cells, to_cells, linear(cells.scale, scale, values), steps + _LEAST_DOUBT, gains)
+    means: Array  # those of `low`, in units of its spread
+    shrink: Resampling
+    enlarge: Resampling
+    weights: Array  # of the pixels
+    gains: Array  # of the cells: how far each is trusted, over its mean weight
 
     @fused
     def errors(self, values: Array, gain: float) -> Array:
-        """At the scale of `low`: by how much the means of `values` miss those that were given."""
-        return gain * self.gains * (self.cells.means - self.to_cells(values))
+        """Of the cells: by how much the means of `values` miss those that were given."""
+        return gain * self.gains * (self.means - self.shrink(values))
 
     def corrected(self, values: Array, errors: Array) -> Array:
-        return values + self.weights * self.from_cells(errors)
+        return values + self.weights * self.enlarge(errors)
 
 
 @fused
-def _steps(values: Array, defined: Array, radius: Shape) -> Array:
-    least, greatest = halves(extremes(values, defined, radius))
+def _edges(values: Array, defined: Array, radius: Shape) -> Array:
+    """The height of the edge at each pixel."""
+    least, greatest = bounds(extremes(values, defined, radius))
     return greatest - least
 
 
 @fused
-def _gains(steps: Array, to_cells: Resampling, cells: _Cells) -> Array:
-    step = to_cells(steps)
-    signal = step**2 + _LEAST_SIGNAL
-    trust = signal / (signal + (_EDGE_IN_DEVIATIONS * cells.noise) ** 2)
-    gains = trust / (step + _LEAST_DOUBT)
-    return gains if cells.valid is None else namespace(steps).where(cells.valid, gains, 0)
+def _shares(edges: Array, shrink: Resampling, noise: Array, valid: Array) -> tuple[Array, Array]:
+    """The weights and gains of a back-projection."""
+    height = shrink(edges)
+    signal = height**2 + _LEAST_SIGNAL
+    trust = signal / (signal + (_EDGE_IN_DEVIATIONS * noise) ** 2)
+    gains = trust / (height + _FLAT_WEIGHT)
+    gains = gains if valid is None else namespace(edges).where(valid, gains, 0)
+    return edges + _FLAT_WEIGHT, gains
 
 
 @fused
 def _corrected(
-    guide: Array, values: Array, doubt: _Doubt, errors: Array, bounds: tuple[Array, Array]
+    guide: Array,
+    values: Array,
+    projection: _BackProjection,
+    errors: Array,
+    allowed: Sequence[Array],
 ) -> Array:
     """The filter's guide: the guide's channels, and then the corrected and clipped values."""
-    xp, (least, greatest) = namespace(values), bounds
-    values = xp.minimum(xp.maximum(doubt.corrected(values, errors), least), greatest)
-    return xp.concat([guide, values], axis=1)
+    values = between(projection.corrected(values, errors), *allowed)
+    return namespace(values).concat([guide, values], axis=1)
 
 
 @fused
-def _carried_on(filtered: Array, earlier: Array) -> Array:
+def _with_momentum(filtered: Array, earlier: Array) -> Array:
     return filtered + _MOMENTUM * (filtered - earlier)
 
 
 @fused
 def _finished(
-    values: Array, doubt: _Doubt, errors: Array, wanted: list[slice], unit: Array
+    values: Array, projection: _BackProjection, errors: Array, wanted: list[slice], unit: Array
 ) -> Array:
-    return select(doubt.corrected(values, errors), wanted) * unit
+    return select(projection.corrected(values, errors), wanted) * unit
 
 
 @fused
@@ -332,3 +286,6 @@ def _enlarged(values: Array, defined: Array, enlarge: Resampling) -> Array:
     xp = namespace(values)
     weights = enlarge(xp.astype(defined, values.dtype))
     return enlarge(xp.where(defined, values, 0)) / xp.where(weights > 0, weights, 1)
+
+
+_clipped = fused(between)

@@ -1,4 +1,4 @@
-"""Where a picture's values lie, and how far apart: the scales of defaults.
+"""Robust figures of a picture's values, from a sample: their center, spread and white noise.
 
 Each item of a batch has its own figures. Nothing here reads a value on the host.
 """
@@ -11,9 +11,11 @@ from itertools import product
 from math import inf, prod
 
 from pacx.image.arrays import (
+    any_over,
     cast,
     clamp,
     dtype_of,
+    mean_over,
     namespace,
     shape_of,
     sort,
@@ -21,7 +23,6 @@ from pacx.image.arrays import (
 )
 from pacx.image.fusion import fused, fused_reduction
 from pacx.image.holes import valid_pixels
-from pacx.image.reductions import any_over, mean_over
 from pacx.spec.problem import Array
 
 _SAMPLES_FOR_A_SPREAD = 2**15
@@ -65,9 +66,8 @@ def _ends(rows: Array) -> Array:
 @fused
 def _diagonal(ends: Array, share: float) -> Array:
     xp = namespace(ends)
-    trimmed, whole = (
-        clamp(ends[..., i + 2 : i + 3] - ends[..., i : i + 1], 0, inf) for i in (0, 1)
-    )
+    widths = clamp(ends[..., 2:] - ends[..., :2], 0, inf)
+    trimmed, whole = widths[..., :1], widths[..., 1:]
     sides = xp.where(any_over(trimmed > 0, 1), trimmed, whole)  # outliers may be all there is
     sides = xp.where(any_over(sides > 0, 1), sides, 1)
     # The longest is divided out first, or values in small or large units would overflow.
@@ -86,9 +86,8 @@ def sample_blocks(planes: Array) -> Array:
         for size in (1, *shape_of(planes)[2:])[-2:]
     ]
     corners = [planes[(..., *corner[-(planes.ndim - 2) :])] for corner in product(*halves)]
-    return namespace(planes).concat(
-        [sample(corner, _SAMPLES_FOR_NOISE) for corner in corners], axis=-1
-    )
+    samples = [sample(corner, _SAMPLES_FOR_NOISE) for corner in corners]
+    return namespace(planes).concat(samples, axis=-1)
 
 
 def white_noise(blocks: Array, mask: Array) -> Array:
@@ -96,12 +95,12 @@ def white_noise(blocks: Array, mask: Array) -> Array:
 
     It is read from how far the flattest quarter of `sample_blocks` lie from any plane.
     """
-    quartiles = _quantile(_twists(as_float(blocks, mask), mask), 4)
+    quartiles = _quantile(_mixed_differences(as_float(blocks, mask), mask), 4)
     return _per_pixel(mean_over(quartiles, 1), blocks) / _LOWER_QUARTILE
 
 
 @fused
-def _twists(values: Array, mask: Array) -> Array:
+def _mixed_differences(values: Array, mask: Array) -> Array:
     """How far each block lies from any plane, as `_valid_rows`."""
     xp, width = namespace(values), shape_of(values)[-1] // 4
     spans = [slice(corner * width, (corner + 1) * width) for corner in range(4)]
@@ -190,9 +189,8 @@ def _at(ranked: Array, rank: Array) -> Array:
     """The value of that rank in each channel, or 0 if there is none."""
     xp = namespace(ranked)
     inside = clamp(rank, 0, shape_of(ranked)[2] - 1)
-    values = take_along(
-        ranked, xp.broadcast_to(inside, (*shape_of(ranked)[:2], shape_of(rank)[-1]))
-    )
+    shape = (*shape_of(ranked)[:2], shape_of(rank)[-1])
+    values = take_along(ranked, xp.broadcast_to(inside, shape))
     return xp.where(values < inf, values, 0)
 
 

@@ -13,16 +13,15 @@ from pacx.image import checks, guiding, holes
 from pacx.image.arrays import (
     cast,
     dtype_of,
-    in_order_of,
     is_cuda,
     namespace,
+    peek_all,
     positions,
     shape_of,
-    surely_all,
     table_for,
 )
 from pacx.image.fusion import fused
-from pacx.image.job import Operation, Region, Survey, strip_size
+from pacx.image.job import Operation, Region, Survey, in_order_of, strip_size
 from pacx.image.operands import Operands
 from pacx.image.resampling import Extent, select, within
 from pacx.spec.geometry import Shape
@@ -34,7 +33,7 @@ _SIGMA_SPATIAL = 0.6
 _LEAST_RADIUS = 2
 _RADIUS_IN_SIGMAS = 2
 
-_RESULT_OVER_LOGITS = 8
+_RESULT_OVER_LOGITS = 8  # in size, from which on the logits count as small
 _MANY_CHANNELS_ON_A_GPU = 128
 
 
@@ -88,7 +87,7 @@ def plan(
         in_pixels = checks.check_sigma_spatial(sigma_spatial, len(grids))
         sigmas = [s * grid.slots_per_pixel for s, grid in zip(in_pixels, grids, strict=True)]
     radii = _default_radii(grids, sigmas) if radius is None else _given_radii(grids, radius)
-    # An axis that is left alone reaches only the nearest pixel of low, so its falloff is idle.
+    # An axis that is left alone reaches only the nearest pixel of low, so any falloff will do.
     radii = tuple([r if s else g.stride // 2 for r, s, g in zip(radii, sigmas, grids, strict=True)])
     sigmas = [sigma or grid.stride for sigma, grid in zip(sigmas, grids, strict=True)]
     return FromPoints(shape, backend, in_pixels, grids, tuple(sigmas), radii)
@@ -136,7 +135,12 @@ class FromPoints(Operation):
         first = max((grid.slot_of(span.start) - radius) // grid.stride, 0)
         stop = min((grid.slot_of(span.stop - 1) + radius) // grid.stride + 1, grid.low)
         shown = slice(grid.pixel_of(first * grid.stride), grid.pixel_of(stop * grid.stride - 1) + 1)
-        return slice(first, stop), self.around(axis, shown, holes.MENDING_RADIUS)
+        return slice(first, stop), self.around(axis, shown, holes.GUIDE_FILL_RADIUS)
+
+    def fills_from(self, axis: int, pixel: int) -> slice:
+        grid, radius = self.grids[axis], self.radius[axis]
+        slot = grid.slot_of(pixel) - grid.offset
+        return slice(max(-((radius - slot) // grid.stride), 0), (slot + radius) // grid.stride + 1)
 
     @property
     def _is_whole(self) -> bool:
@@ -162,19 +166,19 @@ class FromPoints(Operation):
         # Bytes are a quarter as much to gather, and the kernels widen them.
         if guide is not None and (shape_of(guide)[0] != 1 or dtype_of(guide) != "uint8"):
             guide = guiding.prepared(guide, dtype, self.backend)
-        return self.pooled(operands._replace(guide=guide), region, dtype)
+        return self.upsampled(operands._replace(guide=guide), region, dtype)
 
-    def pooled(self, operands: Operands, region: Region, dtype: str) -> tuple[Array, Array]:
+    def upsampled(self, operands: Operands, region: Region, dtype: str) -> tuple[Array, Array]:
         """`apply`, with a guide that is `prepared` already."""
         low, valid = cast(operands.image, dtype), holes.valid_pixels(operands.image, operands.mask)
         guide = operands.guide
         if guide is None:
             guide = holes.fill(low, valid, self.radius, self.backend)
-        guide, sigma = guiding.with_sigma(guide, operands)
+        guide, sigma = guiding.with_sigma(guide, operands.scale)
         options = {"normalize": True, "mask": valid, "return_mask": True, "backend": self.backend}
         pool = self._by_cells if self._goes_by_cells(low) else self._by_slots
         (result, defined), kept = pool(low, guide, sigma, region, options)
-        return select(result, kept), None if surely_all(defined) else select(defined, kept)
+        return select(result, kept), None if peek_all(defined) else select(defined, kept)
 
     def _by_slots(
         self, low: Array, guide: Array, sigma: Any, region: Region, options: dict[str, Any]
@@ -214,11 +218,11 @@ class FromPoints(Operation):
         self, low: Array, guide: Array, sigma: Any, region: Region, options: dict[str, Any]
     ) -> tuple[Any, list[Any]]:
         """The same means, made only for the guide's pixels: distances in slots become logits."""
-        rank, (logits, sites, centers, kept) = len(region), self._cells(low, region)
+        rank, (logits, samples, centers, kept) = len(region), self._cells(low, region)
         found = in_order_of(
             api.pool,
             low,
-            select(guide, sites),
+            select(guide, samples),
             shape_of(logits)[2 : 2 + rank],
             size=shape_of(logits)[2 + rank :],
             center=select(guide, centers),
@@ -234,19 +238,19 @@ class FromPoints(Operation):
         cells cover, and which of those outputs are the region's."""
         xp, rank = namespace(like), len(region)
         logits: Any = 0
-        sites, centers, kept = [], [], []
+        samples, centers, kept = [], [], []
         for axis, (grid, span) in enumerate(zip(self.grids, region, strict=True)):
             cells, window = self.windows(axis, span)
             pixels = Extent(grid.low, cells).at(grid.high).span
             slots = positions(cells, like) * grid.stride + grid.offset
-            sites.append(grid.pixel_of(slots) - window.start)
+            samples.append(grid.pixel_of(slots) - window.start)
             centers.append(within(pixels, window))
             kept.append(within(span, pixels))
             along = self._logits(axis, cells, pixels, like)
             shape = [1] * (2 + 2 * rank)
             shape[2 + axis], shape[2 + rank + axis] = shape_of(along)
             logits = logits + xp.reshape(along, tuple(shape))
-        return logits, sites, centers, kept
+        return logits, samples, centers, kept
 
     def _logits(self, axis: int, cells: slice, pixels: slice, like: Array) -> Array:
         """`(taps, pixels)` on one axis, for windows of cells as `pool` lays them."""
@@ -254,8 +258,8 @@ class FromPoints(Operation):
         count, size = cells.stop - cells.start, pixels.stop - pixels.start
         # How many slots a pixel may lie from its window's middle. Part of an axis is a little
         # stretched, since its cells do not end where pixels do.
-        lean = grid.stride // 2 + 3 * (count < grid.low and not grid.is_whole)
-        reach = (radius + lean) // grid.stride
+        off_middle = grid.stride // 2 + 3 * (count < grid.low and not grid.is_whole)
+        reach = (radius + off_middle) // grid.stride
         pixel = positions(pixels, like)[None, :]
         middle = (2 * (pixel - pixels.start) + 1) * count // (2 * size) + cells.start
         cell = middle + positions(slice(-reach, reach + 1), like)[:, None]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from pacx.adapters.torch.dual import Dual, linear
 from pacx.adapters.torch.tensors import problem_of, shapes_and_dtypes
-from pacx.adapters.torch.unfold import Windows, flat, offsets, parts_of, taps_in
+from pacx.adapters.torch.unfold import Windows, flat, offsets, parts_of, split, taps_in
 from pacx.adapters.wide_guides import Precision
 from pacx.affinity import KINDS, Gaussian
 from pacx.affinity.base import Taps
@@ -96,7 +96,7 @@ def affinity(
     }
 
     def by_head(counted: Tensor | None, taps: Tensor) -> Tensor:
-        taps = taps.unflatten(1, (problem.heads, -1))  # type: ignore[no-untyped-call]
+        taps = split(taps, 1, problem.heads)
         return taps if counted is None else torch.where(counted[:, :, None], taps, 0)
 
     center, tap_offsets = _center(problem, operands), offsets(geometry, _value(guide))
@@ -221,7 +221,7 @@ def _gaussian_from_nearest(
 def _correlate(problem: Problem, operands: Operands, windows: Windows) -> Tensor:
     guide, center = operands["guide"], _center(problem, operands)
     by_head = [
-        (taps * center).unflatten(1, (problem.heads, -1)).sum(2)
+        split(taps * center, 1, problem.heads).sum(2)
         for taps in windows.in_parts(guide, parts_of(problem.geometry, problem.guide_channels))
     ]
     present = _present(operands, windows)
@@ -239,15 +239,15 @@ def _apply(problem: Problem, operands: Operands, windows: Windows, kernel: Tenso
     if options.operator == "pool" and "weight" in operands:
         kernel = kernel * operands["weight"].reshape(-1, 1)
     if options.operator == "conv":
-        weight = operands["weight"].unflatten(0, (options.groups, -1))  # type: ignore[no-untyped-call]
+        weight = split(operands["weight"], 0, options.groups)
         weight = (weight.transpose(1, 2) if options.transposed else weight).flatten(3)
     terms, parts = [], parts_of(geometry, problem.in_channels)
     for part, taps in zip(parts, windows.in_parts(x, parts), strict=True):
-        products = taps.unflatten(1, (problem.heads, -1)) * taps_in(kernel, part)[:, :, None]  # type: ignore[no-untyped-call]
+        products = split(taps, 1, problem.heads) * taps_in(kernel, part)[:, :, None]
         if options.operator == "pool":
             terms.append(products.sum(3))
         else:
-            columns = products.flatten(1, 3).unflatten(1, (options.groups, -1))
+            columns = split(products.flatten(1, 3), 1, options.groups)
             terms.append(taps_in(weight, part, 3).flatten(2) @ columns)
     y: Tensor = sum(terms[1:], terms[0]).flatten(1, 2)
     return y + operands["bias"][:, None] if "bias" in operands else y

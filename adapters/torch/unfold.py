@@ -57,6 +57,13 @@ def taps_in(tensor: Tensor, part: slice, axis: int = 2) -> Tensor:
     return tensor if part == _ALL_TAPS else tensor[(*[slice(None)] * axis, part)]
 
 
+def split(tensor: Tensor, axis: int, outer: int, inner: int | None = None) -> Tensor:
+    """`unflatten`, whose result TorchScript's ONNX exporter would take to have constant sizes."""
+    shape = tensor.shape
+    inner = shape[axis] // outer if inner is None else inner
+    return tensor.reshape(*shape[:axis], outer, inner, *shape[axis + 1 :])
+
+
 def unfold(image: Tensor, geometry: Geometry) -> Tensor:
     """As `(N, C, *window, *output)`."""
     taps = Windows(geometry, image).whole(image)
@@ -83,8 +90,7 @@ def offsets(geometry: Geometry, like: Tensor) -> Tensor:
 
 def _indexed(image: Tensor, axis: int, table: Tensor) -> Tensor:
     """With the table's two axes in the place of `axis`."""
-    taken: Tensor = image.index_select(axis, table.flatten()).unflatten(axis, table.shape)  # type: ignore[no-untyped-call]
-    return taken
+    return split(image.index_select(axis, table.flatten()), axis, *table.shape)
 
 
 def _table(geometry: Geometry, axis: Axis, like: Tensor) -> Tensor:

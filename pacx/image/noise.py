@@ -50,8 +50,8 @@ _MOST_SHARING_CHANNELS = 4
 _FLOOR_IN_STEPS, _FLOOR_IN_MAGNITUDES, _LEAST_FLOOR = 1e-3, 1e-6, 1e-9
 
 _Extremes = tuple[Array, Array]  # the least and the greatest valid values
-# A figure of each item, from its noise, its contrast and the number of channels. The contrast is the
-# range of values that a quarter of the tiles exceed. Neither is ever zero.
+# A figure of each item, from its noise, its contrast and the number of channels. The contrast is
+# the range of values that a quarter of the tiles exceed. Neither is ever zero.
 Figure = Callable[[Array, Array, int], Array]
 
 

@@ -31,7 +31,7 @@ CALLS = {
     "refine": (partial(refine_labels, steps=2, strength=0.3), (HOLED, noise(6, 7, 3))),
 }
 each_call = pytest.mark.parametrize(("function", "arrays"), CALLS.values(), ids=CALLS)
-SLOW_IN_XLA = ("areas", "blend", "denoise", "wide", "many channels")
+SLOW_IN_XLA = ("areas", "blend", "denoise", "wide", "many channels", "own guide")
 
 
 def slope(function, arrays):
@@ -137,7 +137,14 @@ def test_narrow_dtypes_with_a_mask(convert, dtype):
     assert_allclose(found, upsample(low, guide, mask=mask), atol=1)
 
 
-@pytest.mark.parametrize("convert", [torch.tensor, jnp.asarray, array_api_strict.asarray])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.tensor,
+        array_api_strict.asarray,
+        pytest.param(jnp.asarray, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_wide_integers_with_a_mask(convert):
     mask = noise(6, 7, seed=1) > 0.6
     image = np.where(mask, noise(6, 7) * 50, -(2**31)).astype(np.int32)

@@ -87,7 +87,7 @@ class Operation(ABC):
         self, planes: Array, guide: Array, radius: Sequence[int], affinity: Gaussian, **options: Any
     ) -> Any:
         """A joint bilateral mean over a box of that radius, unless the options say otherwise."""
-        options = {"padding": "same", "normalize": True, "backend": self.backend} | options
+        options = {"padding": "same", "normalize": True, "backend": self.backend, **options}
         return api.pool(planes, guide, [2 * r + 1 for r in radius], affinity=affinity, **options)
 
     def piece(self, pixels: int) -> Shape:

@@ -53,13 +53,6 @@ def with_arrays(sample, **shapes):
     return sample._replace(shapes={**sample.shapes, **shapes})
 
 
-def grouped(shape, groups, outputs, window, last=False, **options):
-    sample = guided(shape, 3, window, last, groups=groups, **options)
-    del sample.options["kernel_size"]
-    weight = (outputs, shape[1] // groups, *np.broadcast_to(window, 2).tolist())
-    return with_arrays(sample, weight=weight, bias=(outputs,))._replace(function="conv")
-
-
 def attention(shape, window, last=False, scale=0.5, **options):
     affinity = pacx.DotProduct(scale, np.array([2.0, 3.0]), heads=2)
     sample = guided(shape, 8, window, last, affinity=affinity, **{"border": "shift", **options})
@@ -71,16 +64,8 @@ def masked(sample):
     return sample._replace(options={**sample.options, "return_mask": True})
 
 
-INVERSE = pacx.InversePower(np.array(0.5), np.array(-1.0))
 PRODUCT = pacx.DotProduct(np.array(0.5), 3.0)
 KINDS = {
-    "depthwise": (grouped((2, 12, 19, 52), 12, 12, 7, normalize=False), "float32"),
-    "depthwise, small": (grouped((2, 136, 7, 7), 136, 136, (3, 5), last=True), "bfloat16"),
-    "depthwise, the largest window": (grouped((1, 8, 6, 20), 8, 8, 9), "float32"),
-    "groups of 2 to 3": (
-        grouped((1, 12, 14, 14), 6, 18, 3, border="edge", affinity=INVERSE),
-        "float32",
-    ),
     "attention": (attention((1, 32, 18, 56), 5, scale=np.array([0.5, -0.3])), "float16"),
     "dilated attention": (attention((2, 16, 11, 14), 3, True, dilation=(3, 2)), "float32"),
     "reflected products": (

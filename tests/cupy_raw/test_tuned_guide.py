@@ -1,4 +1,4 @@
-"""The tuned guide stage by itself: K in memory, and the gradients that given slopes lead to."""
+"""The tuned adapt stage by itself: K in memory, and the gradients that given slopes lead to."""
 
 from itertools import product
 

@@ -22,9 +22,12 @@ from tests.cupy_raw.variants import check, ragged
 SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 # These need no later instruction.
 ON_SM_75 = {
+    "adapt_tiled",
+    "depthwise",
     "general",
     "pool_few_channels",
     "pool_given_taps",
+    "pool_many_channels",
     "pool_tiled_cells",
     "pool_transposed",
 }

@@ -1,7 +1,8 @@
-"""The tuned guide stage, and pooling of many channels and of large cells, through CuPy."""
+"""The tuned adapt stage, depthwise convolution and pooling, through CuPy."""
 
 import pytest
 
+from tests.cupy_raw import test_depthwise as depthwise
 from tests.cupy_raw import test_pool_large_cells as large_cells
 from tests.cupy_raw import test_pool_many_channels as many_channels
 from tests.cupy_raw import test_tuned_guide as guide
@@ -34,13 +35,17 @@ def test_pooling_is_right_on_ragged_sizes_and_offset_views(tests, name, precisio
 @pytest.mark.exhaustive
 @pytest.mark.ampere
 @pytest.mark.parametrize(("shape", "options", "where"), guide.CASES[1:4])
-def test_the_guide_stage_is_right_dilated_and_transposed(shape, options, where):
+def test_the_adapt_stage_is_right_dilated_and_transposed(shape, options, where):
     guide.check_stage(shape, options, rig="virtual", **where)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "kind", ["depthwise, small", "groups of 2 to 3", "dilated attention", "a mask and an edge"]
+    ("tests", "kind"),
+    [
+        *[(depthwise, kind) for kind in ("a small map", "groups of 2 to 3", "transposed")],
+        *[(many_channels, kind) for kind in ("dilated attention", "a mask and an edge")],
+    ],
 )
-def test_small_groups_borders_and_masks_are_right(kind):
-    check(many_channels.VARIANT, *many_channels.KINDS[kind], "virtual")
+def test_small_groups_borders_and_masks_are_right(tests, kind):
+    check(tests.VARIANT, *tests.KINDS[kind], "virtual")

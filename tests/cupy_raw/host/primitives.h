@@ -30,6 +30,7 @@ inline char* pinned(const char* shared) { return const_cast<char*>(shared); }
 template <class T> T* advanced(T* data, int count, int times = 1) {
   return data + 1l * count * times;
 }
+template <class T> T* in_global(T* data) { return data; }
 
 // The cells become NaN at once, and get their values only at the wait.
 template <int BYTES> void copy_async(void* to, const void* from, unsigned held = 1) {

@@ -32,6 +32,7 @@ from pacx.kernels.cupy_raw.plan.schedule import (
 from pacx.kernels.cupy_raw.plan.variant import Needs
 from pacx.spec.geometry import Axis, Border, Geometry, Shape
 
+LARGEST_WINDOW = 13  # a thread keeps all the taps of at least one site in registers
 TAP_REGISTERS = 100  # of a thread
 # A guide with so many channels is worth spreading over so many blocks, even in smaller tiles.
 MANY_CHANNELS, ENOUGH_BLOCKS = 64, 128
@@ -58,7 +59,7 @@ class TunedGuide:
     def needs(builder: Builder) -> Needs:
         problem, geometry = builder.problem, builder.problem.geometry
         yield problem.guide_channels > 0, "a guide"
-        yield from picture_tiles.needs(builder)
+        yield from picture_tiles.needs(builder, LARGEST_WINDOW)
         steps = {(axis.up, axis.dilation if axis.up > 1 else 1) for axis in geometry.axes}
         yield steps in ({(1, 1)}, {(2, 1)}), "a transposed stride of 1, or of 2 with no dilation"
         yield _pairs_lie_in_guide(geometry), 'at most "same" padding'

@@ -124,9 +124,9 @@ struct PicturePatch {
                            corner.x + column + column / TAP_COLUMNS * (DILATION.x - TAP_COLUMNS)};
           return BORDERED ? through_border(picture, p) : p;
         };
-        Word hidden = 0;  // a bit for each of the steps' pixels
+        typename Either<(STEPS > 32), unsigned long long, Word>::Type hidden = 0;  // a bit a step
         if (MASKED && mask) UNROLL for (int step = 0; step < (BY_ROWS ? STEPS : 1); ++step)
-          hidden |= Word(mask_value(*mask, n, pixel(step)) == 0) << step;
+          hidden |= decltype(hidden)(mask_value(*mask, n, pixel(step)) == 0) << step;
         T* const staged = patch.at(channel, row, column);
         visit([&](auto f) {
           const auto source = [&](int step) {

@@ -5,41 +5,48 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from math import prod
+from functools import cache
 from typing import NamedTuple
 
 from pacx.kernels.contract import Layout
-from pacx.kernels.cupy_raw.common import pictures
 from pacx.kernels.cupy_raw.common.cells import window_constants
-from pacx.kernels.cupy_raw.common.pictures import CHANNELS_LAST, WIDE, picture, rounded_up
+from pacx.kernels.cupy_raw.common.pictures import CHANNELS_LAST, LONGEST_AXIS, WIDE, rounded_up
 from pacx.kernels.cupy_raw.plan.arguments import NamedLayout
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.schedule import (
     ITEM_BYTES,
     RESERVED_BYTES,
-    THREADS,
     VECTOR_BYTES,
     WARP,
     Triple,
     ceil_div,
 )
-from pacx.kernels.cupy_raw.plan.variant import Needs
+from pacx.kernels.cupy_raw.plan.variant import Needs, needs_float32
+from pacx.kernels.cupy_raw.support.plan import fold
 from pacx.spec.geometry import Border, Geometry, Shape
 
 INTERLEAVED = CHANNELS_LAST | WIDE  # the access whose patches have a vector of channels in a plane
 ROW_ALIGNMENT = 8  # elements, so that a row of any dtype starts at a multiple of 16 bytes
+OLDEST_CAPABILITY = 75
 LARGEST_DILATION = 2**16
 RESIDENT_THREADS = 256  # that a multiprocessor should have
-FOLDED_CHANNELS = 8  # of a thread
 
 
-def needs(builder: Builder) -> Needs:
+def needs(builder: Builder, largest_window: int) -> Needs:
     geometry, axes = builder.problem.geometry, builder.problem.geometry.axes
-    yield from pictures.needs(builder, takes_mask=True)
+    yield from needs_float32(builder, OLDEST_CAPABILITY)
+    yield builder.rank == 2, "two spatial axes"
+    yield max(geometry.window) <= largest_window, f"a window of at most {largest_window}"
+    yield max(*geometry.input, *geometry.output) <= LONGEST_AXIS, "axes of at most 2^30"
     yield not geometry.cells, "no size"
     yield all(axis.stride == 1 for axis in axes), "no stride"
     yield all(axis.dilation <= LARGEST_DILATION for axis in axes), "a dilation of at most 2^16"
-    reflects_once = geometry.border != "reflect" or all(axis.pad < axis.input for axis in axes)
+    yield from needs_border(builder)
+
+
+def needs_border(builder: Builder) -> Needs:
+    geometry = builder.problem.geometry
+    reflects_once = geometry.border != "reflect" or all(a.pad < a.input for a in geometry.axes)
     yield reflects_once, "a picture larger than its reflected border"
 
 
@@ -93,6 +100,7 @@ def patch_bytes(dtype: str, access: int, channels: int, rows: int, pitch: int) -
     return channels * (rounded_up(rows * pitch * ITEM_BYTES[dtype], 128) + 16)
 
 
+@cache
 def patch_pitch(dtype: str, access: int, columns: int, width: int, strip_rows: int) -> int:
     """In a narrow tile a warp reads several strips at once, which should lie in other banks."""
     if access == INTERLEAVED or width == WARP:
@@ -116,17 +124,4 @@ def folded_afterwards(builder: Builder, result: NamedLayout) -> Iterator[NamedLa
     padded = builder.scratch("gradient with its border", shape, result.dtype)
     padded = padded._replace(strides=Layout.dense(shape, result.dtype, is_last).strides)
     yield padded
-    leap = ceil_div(channels, FOLDED_CHANNELS)
-    builder.launch(
-        "fold_picture",
-        ceil_div(batch * leap * prod(size), THREADS),
-        (batch, channels, leap, picture(padded), picture(result)),
-        {
-            **constants(geometry, geometry.border, masked=False),
-            "TILE_WIDTH": WARP,
-            "PAD": (0, *pad),
-            "THREAD_CHANNELS": FOLDED_CHANNELS,
-            "CHANNELS_FASTEST": is_last,
-        },
-        Stored=result.dtype,
-    )
+    fold(builder, padded, result)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pacx.kernels.cupy_raw.plan.arguments import NamedLayout, pointer
+from pacx.kernels.cupy_raw.plan.arguments import NamedLayout, View, pointer
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES, VECTOR_BYTES, WARP, Argument, ceil_div
 from pacx.kernels.cupy_raw.plan.variant import Needs, needs_float32
@@ -15,12 +15,12 @@ TILE_COLUMNS = WARP
 CHANNELS_LAST, WIDE = 1, 2  # the bits of an access
 
 
-def needs(builder: Builder, takes_mask: bool = False) -> Needs:
+def needs(builder: Builder) -> Needs:
     """What every kernel over these headers needs."""
     geometry = builder.problem.geometry
     yield from needs_float32(builder, OLDEST_CAPABILITY)
     yield builder.rank == 2, "two spatial axes"
-    yield takes_mask or not builder.problem.masked, "no mask"
+    yield not builder.problem.masked, "no mask"
     yield max(geometry.window) <= LARGEST_WINDOW, f"a window of at most {LARGEST_WINDOW}"
     yield max(*geometry.input, *geometry.output) <= LONGEST_AXIS, "axes of at most 2^30"
 
@@ -51,13 +51,18 @@ def taps(array: NamedLayout | None, window: Shape, heads: int = 1) -> Argument:
 
 def access(builder: Builder, array: NamedLayout, run: int = 0, heads: int = 1) -> int:
     """How a patch meets the array. Along a row, `run` elements may move at once."""
-    item, channel, row, column = _strides(array)
-    vector = VECTOR_BYTES // ITEM_BYTES[array.dtype]
-    if channel == 1 and column != 1 and array.shape[1] >= vector:
-        kind, run, steps = CHANNELS_LAST, vector, (item, row, column, array.shape[1] // heads)
+    return view_access(builder, array.view(2), run, heads)
+
+
+def view_access(builder: Builder, view: View, run: int = 0, heads: int = 1) -> int:
+    assert view.array
+    channels, (plane, row, column) = view.array.shape[1], view.space
+    vector = VECTOR_BYTES // ITEM_BYTES[view.dtype]
+    if view.channel == 1 and column != 1 and channels >= vector:
+        kind, run, steps = CHANNELS_LAST, vector, (column, channels // heads)
     elif column == 1 and run:
-        kind, steps = 0, (item, channel, row, array.shape[3])
+        kind, steps = 0, (view.channel, view.size[2])
     else:
         return 0
-    is_wide = builder.aligned(array.name) and all(step % run == 0 for step in steps)
-    return kind | WIDE * is_wide
+    is_wide = all(step % run == 0 for step in (view.offset, view.item, plane, row, *steps))
+    return kind | WIDE * (is_wide and builder.aligned(view.array.name))

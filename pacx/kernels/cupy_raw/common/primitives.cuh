@@ -79,6 +79,14 @@ template <class T> DEVICE T* advanced(T* data, int count, int times = 1) {
   return result;
 }
 
+// So that a plain access through such a pointer is no generic one.
+template <class T> DEVICE T* in_global(T* data) {
+  __builtin_assume(__isGlobal(data));
+  return data;
+}
+
+#if __CUDA_ARCH__ >= 800
+
 // Starts a copy of 4, 8 or 16 bytes to shared memory. Unless `held`, it reads nothing and writes
 // zeros. The bytes are undefined until this thread has waited for the copy's group.
 template <int BYTES> DEVICE void copy_async(void* to, const void* from, Word held = 1) {
@@ -98,6 +106,17 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" : : : "memor
 template <int PENDING> DEVICE void wait_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
 }
+
+#else  // sm_75 has no such copies, so each is made at once
+
+template <int BYTES> DEVICE void copy_async(void* to, const void* from, Word held = 1) {
+  using Words = Packet<Word, BYTES / 4>;
+  store_shared(to, held ? load_global<Words>(from) : Words{});
+}
+DEVICE void commit_copies() {}
+template <int PENDING> DEVICE void wait_copies() {}
+
+#endif
 
 // Loads 1, 2 or 4 matrices of 8 rows by 16 bytes. Lane 8 * m + r names row r of matrix m.
 // Word m is word q of that matrix's row g; or, TRANSPOSED, 16-bit column g of rows 2q and 2q + 1.

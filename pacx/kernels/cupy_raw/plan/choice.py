@@ -12,6 +12,7 @@ from math import prod
 from pacx.kernels import lowering
 from pacx.kernels.contract import Layouts
 from pacx.kernels.cupy_raw.adapt_tiled import plan as adapt_tiled
+from pacx.kernels.cupy_raw.depthwise import plan as depthwise
 from pacx.kernels.cupy_raw.general import plan as general
 from pacx.kernels.cupy_raw.plan.arguments import NamedLayout
 from pacx.kernels.cupy_raw.plan.builder import Builder, PlanError, joined
@@ -23,7 +24,6 @@ from pacx.kernels.cupy_raw.pool_large_cells import plan as pool_large_cells
 from pacx.kernels.cupy_raw.pool_many_channels import plan as pool_many_channels
 from pacx.kernels.cupy_raw.pool_tiled_cells import plan as pool_tiled_cells
 from pacx.kernels.cupy_raw.pool_transposed import plan as pool_transposed
-from pacx.kernels.cupy_raw.pool_wide_windows import plan as pool_wide_windows
 from pacx.kernels.cupy_raw.staged_conv import plan as staged_conv
 from pacx.kernels.cupy_raw.support import plan as support
 from pacx.kernels.stages import Stage, is_result
@@ -35,7 +35,7 @@ VARIANTS: list[Variant] = [
     pool_few_channels.VARIANT,
     pool_many_channels.VARIANT,
     pool_transposed.VARIANT,
-    pool_wide_windows.VARIANT,
+    depthwise.VARIANT,
     pool_given_taps.VARIANT,
     pool_large_cells.VARIANT,
     pool_tiled_cells.VARIANT,

@@ -1,8 +1,5 @@
 // What the kernels of this family share: a block owns a tile of TILE_ROWS x TILE_WIDTH positions,
-// and the channels of the tile's sources stream past it, STEP_GROUPS groups at a time.
-//
-// A group is one channel in pooling. In a convolution it is GROUP_SOURCES channels of the sources,
-// and the GROUP_OWNS that they meet at the tile's own positions.
+// and the channels of the tile's sources stream past it, STEP_CHANNELS at a time.
 #pragma once
 #include "../common/picture_patch.cuh"
 
@@ -14,23 +11,21 @@ constexpr int SOURCE_ACCESS = 2;  // see picture.cuh
 constexpr int OWN_ACCESS = 2;     // of the array that has the tile's positions
 constexpr int SOURCE_COLUMNS = 40, SOURCE_PITCH = 40;
 constexpr int BUFFERS = 3;  // of the ring
-constexpr int STEP_GROUPS = 16, GROUP_SOURCES = 1, GROUP_OWNS = 1;
+constexpr int STEP_CHANNELS = 16;
 constexpr int SHARED_BYTES = 170000;
 constexpr bool ON_TENSOR_CORES = true;
-constexpr bool CONVOLVES = false;  // `weight` has a filter for each pair of channels in a group
-constexpr bool WEIGHTED = false;   // it has one for all, as in pooling
+constexpr bool WEIGHTED = false;  // there is a w
 #endif
 
 // A wide copy of a row starts at a multiple of 4, so that the patch may start LEAD columns early.
 constexpr int SOURCE_RUN = 4;
 constexpr int LEAD = SOURCE_ACCESS == WIDE ? rounded_up(PAD.x, SOURCE_RUN) - PAD.x : 0;
 static_assert(LEAD + TILE_WIDTH + (WINDOW.x - 1) * TAP_COLUMNS <= SOURCE_COLUMNS);
-static_assert(!ON_TENSOR_CORES || (LEAD + WINDOW.x - 1 <= 8 && STEP_GROUPS == 16));
+static_assert(!ON_TENSOR_CORES || (LEAD + WINDOW.x - 1 <= 8 && STEP_CHANNELS == 16));
 
-using SourcePatch =
-    PicturePatch<Stored, SOURCE_ACCESS, STEP_GROUPS * GROUP_SOURCES, TILE_ROWS + WINDOW.y - 1,
-                 SOURCE_COLUMNS, SOURCE_PITCH, SOURCE_RUN>;
-using OwnPatch = PicturePatch<Stored, OWN_ACCESS, STEP_GROUPS * GROUP_OWNS, TILE_ROWS, TILE_WIDTH>;
+using SourcePatch = PicturePatch<Stored, SOURCE_ACCESS, STEP_CHANNELS, TILE_ROWS + WINDOW.y - 1,
+                                 SOURCE_COLUMNS, SOURCE_PITCH, SOURCE_RUN>;
+using OwnPatch = PicturePatch<Stored, OWN_ACCESS, STEP_CHANNELS, TILE_ROWS, TILE_WIDTH>;
 
 DEVICE Pixel source_of(Pixel p, Pixel tap) {
   return {p.y + tap.y * DILATION.y - PAD.y, p.x + tap.x * DILATION.x - PAD.x};
@@ -53,42 +48,6 @@ template <class T> struct TileTaps {
   }
 };
 
-// A step's filters of a convolution, in shared memory, as [own channel][source][tap x][tap y].
-struct Filters {
-  static constexpr int PAIRS = GROUP_OWNS * GROUP_SOURCES;
-  static constexpr int HEIGHT = rounded_up(WINDOW.y, 4);  // so that a column is whole vectors
-  static constexpr int COUNT = CONVOLVES * STEP_GROUPS * PAIRS * WINDOW.x * HEIGHT;
-  static constexpr int BYTES = COUNT * sizeof(float);
-  float* values;
-
-  struct Column {
-    Packet<float, 4> vectors[HEIGHT / 4];
-    DEVICE float operator[](int y) const { return vectors[y / 4][y % 4]; }
-  };
-
-  DEVICE Filters from(int pair) const { return {values + pair * (WINDOW.x * HEIGHT)}; }
-  DEVICE Column column(int x) const {
-    const float* first = values + x * HEIGHT;
-    Column column;
-    UNROLL for (int v = 0; v < HEIGHT / 4; ++v)
-      column.vectors[v] = load_shared<Packet<float, 4>>(first + 4 * v);
-    return column;
-  }
-
-  // Starts to copy those of `count` groups from `first`. If FLIPPED their taps are reversed and
-  // their two channels exchanged, as the adjoint needs.
-  template <bool FLIPPED> DEVICE void fetch(const float* weight, Index first, int count) const {
-    ROLLED for (unsigned i = threadIdx.x; i < COUNT; i += THREADS) {
-      const int y = i % HEIGHT, x = i / HEIGHT % WINDOW.x, pair = i / HEIGHT / WINDOW.x % PAIRS;
-      const int group = i / HEIGHT / WINDOW.x / PAIRS, t = y * WINDOW.x + x;
-      const int exchanged = pair % GROUP_SOURCES * GROUP_OWNS + pair / GROUP_SOURCES;
-      const Index filter = (first + group) * PAIRS + (FLIPPED ? exchanged : pair);
-      const float* source = weight + filter * TAP_COUNT + (FLIPPED ? TAP_COUNT - 1 - t : t);
-      copy_async<4>(values + i, source, y < WINDOW.y && group < count);
-    }
-  }
-};
-
 // On tensor cores, a warp owns 8 columns of some rows. For one row and one row of taps, their
 // sources are 16 columns, and the pairs that are taps form a band of that 16 x 8 matrix.
 struct BandShape {
@@ -102,7 +61,7 @@ struct BandShape {
 };
 
 // On ordinary cores, a thread owns some rows of one column, with all their taps in registers. If
-// the block's threads cover the tile several times, each such slice takes some of a step's groups.
+// the block's threads cover the tile several times, each such slice takes some of the channels.
 struct ColumnShape {
   static constexpr int SLICE_STRIPS = TILE_ROWS / OWN_ROWS;
   static constexpr int SLICES = larger(STRIPS / SLICE_STRIPS, 1);
@@ -111,9 +70,9 @@ struct ColumnShape {
   static DEVICE int slice() { return strip() / SLICE_STRIPS; }
   static DEVICE int source_column(int x) { return own_column() + LEAD + x * TAP_COLUMNS; }
 
-  // Calls f(group) for every N of this slice's groups.
-  template <class F> static DEVICE void for_each_group(int count, F f) {
-    if constexpr (SLICES * N == STEP_GROUPS) {
+  // Calls f(channel) for every N of this slice's channels.
+  template <class F> static DEVICE void for_each_plane(int count, F f) {
+    if constexpr (SLICES * N == STEP_CHANNELS) {
       if (slice() * N < count) f(slice() * N);
     } else {
       ROLLED for (int plane = slice(); plane * N < count; plane += SLICES) f(plane * N);

@@ -1,4 +1,4 @@
-"""Plans pooling of many channels, and convolutions in small groups: see `pool_many_channels.cu`."""
+"""Plans pooling of many channels: see `pool_many_channels.cu`."""
 
 from __future__ import annotations
 
@@ -11,21 +11,14 @@ from pacx.kernels.cupy_raw.plan.variant import Needs, Sample, Variant
 from pacx.kernels.cupy_raw.pool_many_channels.sweep import Sweep
 
 FEWEST_CHANNELS = 8  # of one head
-LARGEST_GROUP, MOST_PAIRS = 8, 16  # a group's inputs or outputs, and their product
+LARGEST_WINDOW = 9  # a thread keeps all the taps of two outputs in registers
 
 
 def needs(builder: Builder) -> Needs:
     problem, geometry = builder.problem, builder.problem.geometry
-    channels = max(problem.in_channels, problem.out_channels)
-    yield channels >= FEWEST_CHANNELS * problem.heads, "8 channels a head or more"
-    if problem.options.operator == "conv":
-        groups = problem.options.groups
-        pairs = problem.in_channels * problem.out_channels // groups**2
-        is_small = groups > 1 and channels <= LARGEST_GROUP * groups and pairs <= MOST_PAIRS
-        yield is_small, f"groups of at most {MOST_PAIRS} pairs of channels"
-        yield groups % problem.heads == 0, "whole groups in each head"
+    yield problem.in_channels >= FEWEST_CHANNELS * problem.heads, "8 channels a head or more"
     yield not geometry.transposed, "no transposition"
-    yield from picture_tiles.needs(builder)
+    yield from picture_tiles.needs(builder, LARGEST_WINDOW)
     is_met = all(axis.pad <= (axis.window - 1) * axis.dilation for axis in geometry.axes)
     yield is_met, "less padding than the window spans"
     yield geometry.border != "shift" or not builder.has("weight"), 'no weight, with "shift"'
@@ -47,15 +40,12 @@ def plan(builder: Builder) -> None:
     if builder.wanted == {"x"}:
         return
     sweep = Sweep(builder, arrays["x"], arrays["grad_y"], pad, weight)
-    gradients = sweep.conv_gradients if sweep.convolves else sweep.pool_gradients
-    if not guide or builder.wanted <= {"x", "weight", "bias"}:
-        gradients(kernel, arrays.get("grad_kernel"), False)
+    if not guide or builder.wanted <= {"x", "weight"}:
+        sweep.gradients(kernel, arrays.get("grad_kernel"), slopes=False)
         return
-    # K's last reader replaces it by the slopes. Only pooling has all the taps of a softmax.
-    is_read_again = sweep.convolves and guide.needs_kernel_again
-    slopes = guide.stack("slopes", "float32") if is_read_again else kernel
-    gradients(kernel, slopes, not guide.takes_plain_gradient)
-    guide.backward(slopes, kernel=kernel if is_read_again else None)
+    # K's last reader replaces it by the slopes.
+    sweep.gradients(kernel, kernel, slopes=not guide.takes_plain_gradient)
+    guide.backward(kernel)
 
 
 def _grad_input(builder: Builder, kernel: NamedLayout, weight: NamedLayout | None) -> None:
@@ -92,24 +82,5 @@ _ATTENTION = Sample(
     {**_GUIDED.options, "border": "shift", "affinity": DotProduct(0.7, 2.0, heads=2)},
     ("bfloat16",),
 )
-_DEPTHWISE = Sample(
-    "conv",
-    {
-        "x": (1, 20, 6, 19),
-        "guide": (1, 2, 6, 19),
-        "mask": (1, 1, 6, 19),
-        "weight": (40, 1, 3, 3),
-        "bias": (40,),
-    },
-    {"padding": "same", "groups": 20, "dilation": 2, "normalize": True},
-    ("float32", "float16"),
-)
-_SAMPLES = (
-    _GUIDED,
-    _DEEP._replace(precisions=("bfloat16",)),
-    _ON_CORES,
-    _ATTENTION,
-    _DEPTHWISE,
-    _GIVEN,
-)
-VARIANT = Variant("pool_many_channels", ("pool", "conv"), needs, plan, _SAMPLES)
+_SAMPLES = (_GUIDED, _DEEP._replace(precisions=("bfloat16",)), _ON_CORES, _ATTENTION, _GIVEN)
+VARIANT = Variant("pool_many_channels", ("pool",), needs, plan, _SAMPLES)

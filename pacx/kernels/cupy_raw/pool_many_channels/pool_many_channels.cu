@@ -1,12 +1,12 @@
-// Pooling of many channels or a convolution in small groups, and as an ADJOINT kernel the gradient
-// of its input. With i(q,t) = q + t * dilation - pad, and c among the sources of o's group:
+// Pooling of many channels, and as an ADJOINT kernel the gradient of its input. With
+// i(q,t) = q + t * dilation - pad:
 //
-//     y[n,o,q]      = bias[o] + sum(t,c) K[n,h,t,q] * W[o,c,t] * x[n,c,i(q,t)]
-//     grad_x[n,c,i] = sum(t,o) K[n,h,t,q] * W[o,c,t] * grad_y[n,o,q]        where i(q,t) = i
+//     y[n,c,q]      = sum(t) K[n,h,t,q] * w[t] * x[n,c,i(q,t)]
+//     grad_x[n,c,i] = sum(t) K[n,h,t,q] * w[t] * grad_y[n,c,q]        where i(q,t) = i
 //
 // The tile's weights go to registers once, and the channels stream past them. If GUIDED, K comes
 // from the guide and never goes to memory. The block that owns a tile writes its share of channels.
-// The ADJOINT writes a border out, for fold_picture.cu.
+// The ADJOINT writes a border out, for fold.cu.
 #include "../adapt_tiled/guide_tile.cuh"
 #include "tile_products.cuh"
 
@@ -48,12 +48,12 @@ DEVICE void load_weights(const Taps<const float>& kernel, Index n, Index head, P
     }
 }
 
-// A head's groups are cut into `shares` runs of `share_groups`, the last of them shorter.
-KERNEL pool_many_channels(Tiles tiles, Field groups, Field shares, Field share_groups,
+// A head's channels are cut into `shares` runs of `share_channels`, the last of them shorter.
+KERNEL pool_many_channels(Tiles tiles, Field channels, Field shares, Field share_channels,
                           TiledGuide guide, Taps<const float> kernel, const float* weight,
-                          const float* bias, Picture<const float> mask,
-                          Picture<const Stored> source, Picture<Stored> result) {
-  constexpr int RING_BYTES = BUFFERS * Buffer::BYTES;
+                          Picture<const float> mask, Picture<const Stored> source,
+                          Picture<Stored> result) {
+  constexpr int RING_BYTES = BUFFERS * SourcePatch::BYTES;
   constexpr int PRODUCT_BYTES = Product::KEPT_BYTES + Product::THROUGH_PATCHES * Results::BYTES;
   constexpr int WEIGHING_BYTES =
       larger(EXCHANGES_WEIGHTS * Weights::BYTES, GUIDED * Adapter::BYTES);
@@ -61,25 +61,20 @@ KERNEL pool_many_channels(Tiles tiles, Field groups, Field shares, Field share_g
   const TilePlace place(tiles, TILE_ROWS);
   const Index n = place.item;
   Index head = place.share;
-  const Index done = take(head, shares) * Index(share_groups);
-  const Index first_group = head * Index(groups) + done;
+  const Index done = take(head, shares) * Index(share_channels);
+  const Index first_channel = head * Index(channels) + done;
   const Weights weights{shared_memory() + RING_BYTES};
-  const Results results = {result, bias, place, first_group * GROUP_OWNS,
-                           weights.memory + Product::KEPT_BYTES};
+  const Results results = {result, place, first_channel, weights.memory + Product::KEPT_BYTES};
 
-  const auto buffer = [](int i) { return Buffer{shared_memory() + i * Buffer::BYTES}; };
-  auto ring = start_ring<BUFFERS, STEP_GROUPS>(
-      at_most(share_groups, groups - done), [&](int i, int first, int count) {
-        const SourcePatch patch = buffer(i).sources();
-        const Index channel = (first_group + first) * GROUP_SOURCES;
+  const auto patch = [](int i) { return SourcePatch{shared_memory() + i * SourcePatch::BYTES}; };
+  auto ring = start_ring<BUFFERS, STEP_CHANNELS>(
+      at_most(share_channels, channels - done), [&](int i, int first, int count) {
         const Pixel corner = patch_corner(place.corner);
-        if constexpr (ADJOINT) patch.fetch(source, n, channel, count * GROUP_SOURCES, corner);
-        else patch.fetch_inputs(source, n, channel, count * GROUP_SOURCES, corner, &mask);
-        if constexpr (CONVOLVES)
-          buffer(i).filters().fetch<ADJOINT>(weight, first_group + first, count);
+        if constexpr (ADJOINT) patch(i).fetch(source, n, first_channel + first, count, corner);
+        else patch(i).fetch_inputs(source, n, first_channel + first, count, corner, &mask);
       });
 
-  Weighed k;
+  ThreadWeights k;
   if constexpr (GUIDED) {
     Adapter::of(guide, place, head).adapt(weights.memory, k, place.share == 0);
     if constexpr (EXCHANGES_WEIGHTS) __syncthreads();  // the guide has been read
@@ -97,10 +92,10 @@ KERNEL pool_many_channels(Tiles tiles, Field groups, Field shares, Field share_g
 
   const Product product(k, weights, results);
   ring.run([&](int i, int first, int count) {
-    if (Product::THROUGH_PATCHES && first > 0) results.flush(first, STEP_GROUPS);
-    if (Product::row() < place.rows_left) product.step(buffer(i), first, count);
+    if (Product::THROUGH_PATCHES && first > 0) results.flush(first, STEP_CHANNELS);
+    if (Product::row() < place.rows_left) product.step(patch(i), first, count);
   });
   if (!Product::THROUGH_PATCHES) return;
   __syncthreads();  // the last results have been written
-  results.flush(ring.channels, (ring.channels - 1) % STEP_GROUPS + 1);
+  results.flush(ring.channels, (ring.channels - 1) % STEP_CHANNELS + 1);
 }

@@ -51,7 +51,7 @@ template <class T> struct ColumnMatches : ColumnShape {
   float sums[OWN_ROWS][TAP_COUNT] = {};
 
   DEVICE void step(const SourcePatch& x, const OwnPatch& grad_y, int count) {
-    for_each_group(count, [&](int channel) {
+    for_each_plane(count, [&](int channel) {
       Packet<T, N> grads[OWN_ROWS];
       UNROLL for (int r = 0; r < OWN_ROWS; ++r)
         grads[r] = grad_y.channels<N>(channel, row() + r, own_column());
@@ -82,7 +82,7 @@ KERNEL pool_many_channels_grad(Tiles tiles, Field channels, Picture<const float>
 
   const auto sources = [](int i) { return SourcePatch{shared_memory() + i * BUFFER_BYTES}; };
   const auto grads = [&](int i) { return OwnPatch{sources(i).memory + SourcePatch::BYTES}; };
-  auto ring = start_ring<BUFFERS, STEP_GROUPS>(channels, [&](int i, int first, int count) {
+  auto ring = start_ring<BUFFERS, STEP_CHANNELS>(channels, [&](int i, int first, int count) {
     const Index channel = head * Index(channels) + first;
     sources(i).fetch_inputs(x, n, channel, count, patch_corner(place.corner), &mask);
     grads(i).fetch(grad_y, n, channel, count, place.corner);

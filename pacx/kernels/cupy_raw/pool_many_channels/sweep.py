@@ -31,7 +31,8 @@ from pacx.spec.geometry import Shape
 ROOMY_CARD = 160 * 1024  # bytes of shared memory
 SOURCE_RUN = 4  # elements of a row that move at once
 BAND_REACH = 8  # the columns beyond its own 8 that a warp's band can span
-TAP_REGISTERS = 210  # of a thread, with those for its sums and a column of each filter
+TAP_REGISTERS = 200  # of a thread
+TENSOR_CAPABILITY = 80
 # A small picture's channels are shared out until there are this many blocks, or a share is short.
 ENOUGH_BLOCKS, SHORTEST_SHARE = 128, 64
 
@@ -42,7 +43,7 @@ class Block(NamedTuple):
     rows: int
     own_rows: int
     threads: int
-    step: int = 0  # groups
+    step: int = 0  # channels
     buffers: int = 0
     shared_bytes: int = 0
 
@@ -64,14 +65,12 @@ class Sweep:
         self.weight, self.adjoint = weight, adjoint
         self.geometry, self.heads = problem.geometry, problem.heads
         self.mask = None if adjoint else builder.arrays.get("mask")
-        self.convolves = problem.options.operator == "conv"
-        groups = problem.options.groups if self.convolves else problem.in_channels
-        self.groups = groups // self.heads  # of one head
-        self.group_sources, self.group_owns = source.shape[1] // groups, own.shape[1] // groups
+        self.channels = problem.in_channels // self.heads  # of one head
 
         across = self.geometry.axes[1]
         self.is_half = ITEM_BYTES[builder.stored] == 2
-        self.on_tensor_cores = self.is_half and not self.convolves and across.dilation == 1
+        self.on_tensor_cores = self.is_half and across.dilation == 1
+        self.on_tensor_cores &= builder.target.capability >= TENSOR_CAPABILITY
         self.width = picture_tiles.tile_width(own.shape[3], across.dilation)
         self.reach = (across.window - 1) * min(across.dilation, self.width)
         self.source_access, self.own_access = self._accesses()
@@ -83,12 +82,11 @@ class Sweep:
         block, guide_block = self._apply_blocks(guide)
         tiles = self._tiles(block)
         enough = ENOUGH_BLOCKS * RESIDENT_THREADS // block.threads
-        shares = min(enough // tiles.grid[0], self.groups * self.group_owns // SHORTEST_SHARE)
-        length = rounded_up(ceil_div(self.groups, max(shares, 1)), block.step)
-        shares = ceil_div(self.groups, length)
-        bias = self.builder.arrays.get("bias") if self.convolves and not self.adjoint else None
+        shares = min(enough // tiles.grid[0], self.channels // SHORTEST_SHARE)
+        length = rounded_up(ceil_div(self.channels, max(shares, 1)), block.step)
+        shares = ceil_div(self.channels, length)
         arguments = [(shares,), (length,), guide.argument if guide else NO_GUIDE]
-        arguments += [self._taps(kernel), pointer(self.weight), pointer(bias), *self._pictures()]
+        arguments += [self._taps(kernel), pointer(self.weight), *self._pictures()]
         constants = {
             **(guide.constants(guide_block) if guide and guide_block else unguided_constants()),
             "GUIDED": bool(guide),
@@ -97,7 +95,7 @@ class Sweep:
         tiles = tiles._replace(shares=self.heads * shares)
         self._launch("pool_many_channels", block, tiles, arguments, constants)
 
-    def pool_gradients(self, kernel: NamedLayout, result: NamedLayout | None, slopes: bool) -> None:
+    def gradients(self, kernel: NamedLayout, result: NamedLayout | None, slopes: bool) -> None:
         """With `own` as grad_y. `result` gets the gradient of K, or the slopes."""
         builder, block = self.builder, self._matches_block()
         tiles, table = self._tiles(block), None
@@ -119,29 +117,6 @@ class Sweep:
         if table:
             builder.total(table, builder.arrays["grad_weight"])
 
-    def conv_gradients(
-        self, kernel: NamedLayout, result: NamedLayout | None, times_kernel: bool
-    ) -> None:
-        """With `own` as grad_y. `result` gets the gradient of K, or its product with K."""
-        builder, block = self.builder, self._filters_block()
-        tiles = self._tiles(block)
-        tables = {
-            name: builder.scratch(f"{name} partials", (tiles.tiles, builder.arrays[name].size))
-            for name in ("weight", "bias")
-            if name in builder.wanted
-        }
-        arguments = [*self._pictures(), self._taps(kernel), pointer(self.weight)]
-        arguments += [self._taps(result), *[partials(tables.get(n)) for n in ("weight", "bias")]]
-        constants = {
-            "GRAD_KERNEL": bool(result),
-            "TIMES_KERNEL": times_kernel,
-            "GRAD_WEIGHT": "weight" in tables,
-            "GRAD_BIAS": "bias" in tables,
-        }
-        self._launch("small_groups_grad", block, tiles, arguments, constants)
-        for name, table in tables.items():
-            builder.total(table, builder.arrays[f"grad_{name}"])
-
     def _accesses(self) -> list[int]:
         """Both are wide or neither is, so that few forms serve all sizes of picture."""
         builder, lead = self.builder, -self.pad[1] % SOURCE_RUN
@@ -153,8 +128,8 @@ class Sweep:
             pictures.access(builder, self.own, vector, self.heads),
         ]
         is_wide = all(access & WIDE for access in accesses)
-        # A thread has no registers for the filters of a vector, or for the sums of eight channels.
-        if self.convolves or (self.is_half and not self.on_tensor_cores):
+        # A thread has no registers for the sums of eight channels.
+        if self.is_half and not self.on_tensor_cores:
             is_wide &= INTERLEAVED not in accesses
         return accesses if is_wide else [access & ~WIDE for access in accesses]
 
@@ -166,9 +141,7 @@ class Sweep:
 
     def _column_block(self, rows: int) -> Block:
         """On ordinary cores. A thread makes the weights of two rows, and uses four if they fit."""
-        registers = 4 * (self.geometry.taps + self.group_owns)
-        registers += self.geometry.window[0] * self.group_owns * self.convolves
-        own_rows = 4 if registers <= TAP_REGISTERS and self.width > 8 else 2
+        own_rows = 4 if 4 * self.geometry.taps <= TAP_REGISTERS and self.width > 8 else 2
         return Block(rows, own_rows, rows * self.width // 2)
 
     def _fitted(self, blocks: list[Block], size: Callable[[Block, int], int]) -> Block:
@@ -176,11 +149,9 @@ class Sweep:
         gives a block's shared memory, and is told how much there is."""
         whole = self.builder.target.shared_bytes
         # A step has a sector of each pixel. Pixels that straddle sectors gain from having two.
-        straddles = self.source_access == CHANNELS_LAST and not self.convolves
+        straddles = self.source_access == CHANNELS_LAST
         longest = 16 if self.is_half or (straddles and whole >= ROOMY_CARD) else 8
-        lengths = [longest] if self.on_tensor_cores else [longest, 8, 4]
-        group = max(self.group_sources, self.group_owns)
-        steps = dict.fromkeys([2 * max(length // group // 2, 1) for length in lengths])
+        steps = [longest] if self.on_tensor_cores else [longest, 8, 4, 2]
         part = picture_tiles.shared_room(self.builder, max(blocks[0].threads, 2 * WARP))
         options = [(blocks[0], part), *[(block, whole) for block in blocks]]
         for shape, room in options:
@@ -194,7 +165,7 @@ class Sweep:
         """The guide's ring, the weights and the results have the same memory in turn."""
 
         def ring_bytes(block: Block) -> int:
-            return block.buffers * (self._source_bytes(block) + self._filter_bytes(block))
+            return block.buffers * self._source_bytes(block)
 
         def guide_block(block: Block, room: int) -> GuideBlock | None:
             shape = GuideBlock(self.width, block.rows // 2, sites=2)
@@ -231,18 +202,6 @@ class Sweep:
             blocks = [*tall * (self.geometry.window[0] <= 5), Block(8, 4, 8 * self.width)]
         return self._fitted(blocks, size)
 
-    def _filters_block(self) -> Block:
-        """One warp covers the tile. A thread keeps K and its gradient for its rows."""
-
-        def size(block: Block, room: int) -> int:
-            patches = self._source_bytes(block) + self._own_bytes(block)
-            return block.buffers * (patches + self._filter_bytes(block))
-
-        own_rows = 8 if 4 * self.geometry.taps <= TAP_REGISTERS else 4
-        rows = min(own_rows * WARP // self.width, self._tile_rows()[0])
-        threads = self.geometry.window[1] * WARP
-        return self._fitted([Block(rows, rows * self.width // WARP, threads)], size)
-
     def _source_columns(self, block: Block) -> tuple[int, int]:
         """Those of a patch, and its pitch."""
         columns = self.width + self.reach
@@ -257,17 +216,12 @@ class Sweep:
 
     def _source_bytes(self, block: Block) -> int:
         rows, (_, pitch) = block.rows + self.geometry.window[0] - 1, self._source_columns(block)
-        shape = (block.step * self.group_sources, rows, pitch)
+        shape = (block.step, rows, pitch)
         return picture_tiles.patch_bytes(self.builder.stored, self.source_access, *shape)
 
     def _own_bytes(self, block: Block) -> int:
-        shape = (block.step * self.group_owns, block.rows, self.width)
+        shape = (block.step, block.rows, self.width)
         return picture_tiles.patch_bytes(self.builder.stored, self.own_access, *shape)
-
-    def _filter_bytes(self, block: Block) -> int:
-        filters = block.step * self.group_sources * self.group_owns * self.convolves
-        height, width = self.geometry.window
-        return filters * width * rounded_up(height, 4) * ITEM_BYTES["float32"]
 
     def _taps_bytes(self, block: Block, dtype: str) -> int:
         return self.geometry.taps * (block.rows * self.width * ITEM_BYTES[dtype] + VECTOR_BYTES)
@@ -297,18 +251,15 @@ class Sweep:
             "SOURCE_COLUMNS": columns,
             "SOURCE_PITCH": pitch,
             "BUFFERS": block.buffers,
-            "STEP_GROUPS": block.step,
-            "GROUP_SOURCES": self.group_sources,
-            "GROUP_OWNS": self.group_owns,
+            "STEP_CHANNELS": block.step,
             "SHARED_BYTES": block.shared_bytes,
             "ON_TENSOR_CORES": self.on_tensor_cores,
-            "CONVOLVES": self.convolves,
-            "WEIGHTED": bool(self.weight) and not self.convolves,
+            "WEIGHTED": bool(self.weight),
         }
         self.builder.launch(
             name,
             tiles.grid,
-            [tiles, (self.groups,), *arguments],
+            [tiles, (self.channels,), *arguments],
             constants,
             block.shared_bytes,
             block.threads,

@@ -6,38 +6,52 @@ from collections.abc import Callable
 from math import prod
 
 from pacx.kernels.contract import Layouts
-from pacx.kernels.cupy_raw.common.cells import CellBand
-from pacx.kernels.cupy_raw.plan.arguments import View, partials, pointer
+from pacx.kernels.cupy_raw.common.cells import BORDERS, CellBand
+from pacx.kernels.cupy_raw.plan.arguments import NamedLayout, View, partials, pointer
 from pacx.kernels.cupy_raw.plan.builder import BUSY_BLOCKS, Builder
-from pacx.kernels.cupy_raw.plan.schedule import THREADS, WARP, WARPS, ceil_div
+from pacx.kernels.cupy_raw.plan.schedule import THREADS, WARP, WARPS, Constants, ceil_div
 from pacx.kernels.stages import Array, Stage, is_result
 from pacx.spec.problem import Problem
 
-PIECE = 16 * WARP  # the elements of a line that one warp of pad.cu or fold.cu takes
+PIECE = 16 * WARP  # the elements of a line that one warp of pad.cu takes
+FOLDED_CHANNELS = 8  # of a thread of fold.cu
 
 
 def _pad(builder: Builder) -> None:
-    names = ("x", "y") if builder.is_forward else ("grad_y", "grad_x")
-    source, result = (builder.arrays[name] for name in names)
-    batch, channels, *others, length = result.shape
-    interleaved = channels if result.is_channels_last else 1
+    if not builder.is_forward:
+        fold(builder, builder.arrays["grad_y"], builder.arrays["grad_x"])
+        return
+    x, y = builder.arrays["x"], builder.arrays["y"]
+    batch, channels, *others, length = y.shape
+    interleaved = channels if y.is_channels_last else 1
     lines = (ceil_div(length * interleaved, PIECE), channels // interleaved)
-    cells = CellBand.of(builder)._replace(batch=batch)
-    arguments = (
-        cells.argument(),
-        lines,
-        source.view(builder.rank).image(),
-        *([(float(builder.stage.fill),)] if builder.is_forward else []),
-        result.view(builder.rank).image(),
-    )
+    cells, fill = CellBand.of(builder)._replace(batch=batch), (float(builder.stage.fill),)
+    picture, padded = (array.view(builder.rank).image() for array in (x, y))
     constants = {key: cells.constants()[key] for key in ("BORDER", "RANK", "PACKING")}
     builder.launch(
-        "pad" if builder.is_forward else "fold",
+        "pad",
         ceil_div(batch * prod(others) * prod(lines), WARPS),
-        arguments,
+        (cells.argument(), *lines, picture, fill, padded),
         {**constants, "INTERLEAVED": interleaved},
-        Stored=result.dtype,
+        Stored=y.dtype,
     )
+
+
+def fold(builder: Builder, padded: NamedLayout, result: NamedLayout) -> None:
+    """From the gradient of a picture with its border to that of the picture."""
+    geometry, (batch, channels, *size) = builder.problem.geometry.lifted(), result.shape
+    leap, axes = ceil_div(channels, FOLDED_CHANNELS), geometry.axes
+    margins = (*[axis.pad for axis in axes], *[axis.window * axis.dilation for axis in axes])
+    images = [array.view(builder.rank).image() for array in (padded, result)]
+    constants: Constants = {
+        "BORDER": BORDERS.index(geometry.border),
+        "RANK": builder.rank,
+        "PACKING": (1, 1, 1),
+        "THREAD_CHANNELS": min(FOLDED_CHANNELS, channels),
+        "CHANNELS_FASTEST": result.is_channels_last,
+    }
+    blocks, arguments = ceil_div(batch * leap * prod(size), THREADS), (batch, channels, leap)
+    builder.launch("fold", blocks, (*arguments, margins, *images), constants, Stored=result.dtype)
 
 
 PLANNERS: dict[str, Callable[[Builder], None]] = {

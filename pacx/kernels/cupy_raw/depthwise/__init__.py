@@ -1,0 +1,1 @@
+"""Depthwise convolution and pooling of many channels, with a stored K and any window."""

@@ -1,1 +1,0 @@
-"""Pooling with a given K in wide windows, and so cost volumes."""

@@ -90,16 +90,25 @@ def test_pooling_rounds_only_its_results(layout, channels, options):
         np.testing.assert_array_equal(found, expected[name].astype(found.dtype), name)
 
 
+def peak_over_result(function):
+    function()
+    Arena.spare.clear()
+    tracemalloc.start()
+    try:
+        size = function().nbytes
+        return tracemalloc.get_traced_memory()[1] / size
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("operator", ["conv", "pool"])
 def test_forward_makes_no_wider_copy(operator):
     x, guide, weight = noise((1, 16, 512, 512), (1, 1, 512, 512), (16, 16, 1, 1))
     x, third = x.astype(BFLOAT16), weight if operator == "conv" else 1
-    getattr(pacx, operator)(x, guide, third)
-    Arena.spare.clear()
-    tracemalloc.start()
-    try:
-        y = getattr(pacx, operator)(x, guide, third)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert y.nbytes <= peak < 2 * y.nbytes
+    assert 1 <= peak_over_result(lambda: getattr(pacx, operator)(x, guide, third)) < 2
+
+
+def test_nor_does_the_gradient_of_x_where_blocks_own_their_rows():
+    x, guide = noise((1, 3, 1024, 1024), (1, 3, 1024, 1024))
+    y, pullback = pacx.vjp(pacx.pool, x.astype(BFLOAT16), guide, 3, padding=1, wrt=("x",))
+    assert 1 <= peak_over_result(lambda: pullback(y)["x"]) < 2

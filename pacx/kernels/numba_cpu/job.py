@@ -4,7 +4,7 @@ A routine may touch only what the record in its annotation has. These extend one
 
     Sweep              the blocks, x, y and their gradients
     Guided             the guide, and the affinity's parameters
-    ├ Pairs            ops/pool_few_channels.py
+    ├ Pairs            ops/pairs.py, for ops/pool_few_channels.py
     └ Adapting         ops/adapt.py: the making of K, tile by tile
       ├ ManyChannels   ops/pool_many_channels.py
       ├ Cells          pack/patches.py, for ops/pool_cells.py

@@ -27,7 +27,5 @@ class Affinity(NamedTuple):
     prepare_scales: Routine | None = None  # a step that fills `job.scales`
     prepare_falloff: Routine | None = None  # and one for `job.falloff`, from a `spatial_sigma`
     is_shrunk: Callable[[Problem], bool] = lambda problem: False  # see exponential.py
-    # If `A` is the same from both ends of a pair, the routines for ops/pool_few_channels.py.
-    for_pairs: Callable[[Problem], Routines | None] = lambda problem: None
     # If it depends on the guide through `sum(f * z)` alone, those for ops/pool_cells.py.
     from_dots: Routines | None = None

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from pacx.kernels.numba_cpu.jit import inlined
 from pacx.kernels.numba_cpu.job import Tap
-from pacx.kernels.numba_cpu.ops.adapt import (
-    Adapting,
-    put_center_gradient,
-)
+from pacx.kernels.numba_cpu.ops.adapt import Adapting, put_center_gradient
 from pacx.kernels.numba_cpu.simd.pointers import Reals
 from pacx.kernels.numba_cpu.simd.tiles import Tile, at_least, fma, lanes, load, splat, store, where
 

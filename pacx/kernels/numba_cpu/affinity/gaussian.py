@@ -18,29 +18,22 @@ from pacx.kernels.numba_cpu.ops.adapt import (
     kernel_rows,
     load_centers,
 )
-from pacx.kernels.numba_cpu.ops.pool_few_channels import End, Pairs
 from pacx.kernels.numba_cpu.ops.steps import Task
 from pacx.kernels.numba_cpu.simd.integers import min
-from pacx.kernels.numba_cpu.simd.prefetching import prefetch_queued
 from pacx.kernels.numba_cpu.simd.tiles import (
-    at_least,
     exp2,
     fma,
     lane_sum,
     lanes,
-    largest,
     load,
     splat,
     store,
     where,
 )
-from pacx.kernels.numba_cpu.target import HAS_32_REGISTERS
 from pacx.spec.problem import Problem
 
 SIGMA = 1
-# The routines here are specialised for these.
-GUIDES = 0  # channels, if they are those of grey or of colour
-WANTS_SIGMA = False
+WANTS_SIGMA = False  # the plan specialises `pull_back` for this
 _UNIT = sqrt(0.5 / LN2)  # exp(-x^2 / 2) = 2^-((_UNIT * x)^2)
 
 
@@ -58,11 +51,8 @@ def affinities(job: Adapting, tile: int, head: int) -> None:
 
     Three taps share each load of the center. A last group repeats its last tap.
     """
-    rows, pitch, first = (
-        kernel_rows(job, job.kernel, tile, head),
-        job.guide_pitch,
-        head * job.head_guides,
-    )
+    rows, pitch = kernel_rows(job, job.kernel, tile, head), job.guide_pitch
+    first = head * job.head_guides
     guide, last = job.guide.planes + (first * pitch + job.tiles[tile]), job.tap_count - 1
     factor = -job.scales[0] * job.scales[0] if job.has_one_scale else -1.0
     for t in range(0, job.tap_count, 3):
@@ -83,11 +73,8 @@ def affinities(job: Adapting, tile: int, head: int) -> None:
     masks, total = job.mask.planes + job.tiles[tile], splat(job, 0)
     for t in range(job.tap_count):
         tap, row = job.taps[t], t * job.tap_pitch
-        mask, power = (
-            load(masks, tap.x_offset),
-            fma(load(rows, row), factor, -job.falloff[tap.index]),
-        )
-        affinity = where(mask, exp2(power), 0)
+        mask = load(masks, tap.x_offset)
+        affinity = where(mask, exp2(fma(load(rows, row), factor, -job.falloff[tap.index])), 0)
         if job.mask.address:
             affinity *= mask
         store(rows, row, affinity)
@@ -115,60 +102,7 @@ def pull_back(job: Adapting, tile: int, head: int) -> None:
             add_to_gradient(job, sigma, g, 2 * LN2 * lane_sum(squares) / element(sigma, g))
 
 
-def pair_affinities(job: Pairs) -> None:
-    """`A` for each pixel and tap of the strip. A colour stays in registers for all its taps."""
-    strip, pitch, scales = job.strip, job.guide_pitch, job.scales
-    bounded, guide = job.bounded.planes + strip.start, job.guide.planes + strip.start
-    # The bound's infinity must survive a scale of zero.
-    first_scale = at_least(splat(job, scales[0]), 8 / largest(job))
-    factor = -scales[0] * scales[0] if job.has_one_scale else -1.0
-    falloff, apart = job.falloff + strip.index, strip.offset + strip.first_tap
-    for i in range(0, strip.length, lanes(job)):
-        own = load(bounded, i)
-        if GUIDES == 3:
-            green, blue = load(guide, pitch + i), load(guide, 2 * pitch + i)
-        for t in range(strip.taps):
-            at = i + apart + t
-            e = load(bounded, at) - own
-            if not job.has_one_scale:
-                e *= first_scale
-            squares = e * e
-            if GUIDES == 3:
-                e, f = load(guide + pitch, at) - green, load(guide + 2 * pitch, at) - blue
-                if not job.has_one_scale:
-                    e, f = e * scales[1], f * scales[2]
-                squares = fma(f, f, fma(e, e, squares))
-            elif GUIDES == 0:
-                for g in range(1, job.guide_channels):
-                    e = load(guide, g * pitch + at) - load(guide, g * pitch + i)
-                    if not job.has_one_scale:
-                        e *= scales[g]
-                    squares = fma(e, e, squares)
-            power = fma(squares, factor, -falloff[t])
-            store(job.affinities, t * strip.pitch + i, exp2(power) if HAS_32_REGISTERS else power)
-        prefetch_queued(job.prefetches, 3)
-    if not HAS_32_REGISTERS:  # which the exponential needs to itself
-        for t in range(strip.taps):
-            row = job.affinities + t * strip.pitch
-            for i in range(0, strip.length, lanes(job)):
-                store(row, i, exp2(load(row, i)))
-
-
-def pull_back_pairs(job: Pairs, end: End) -> None:
-    """`grad_guide += sum(t) slope * (f - z) / sigma^2` at one end; a slope counts both its ends."""
-    slopes = job.slopes + end.first
-    for g in range(job.guide_channels):
-        guide, scale = job.guide.planes + g * job.guide_pitch, job.scales[g]
-        gradient = job.grad_guide.planes + (g * job.guide_pitch + end.start)
-        for i in range(0, end.length, lanes(job)):
-            center, total = load(guide, end.start + i), splat(job, 0)
-            for t in range(end.taps):
-                e = load(guide + end.neighbour, t + i) - center
-                total = fma(load(slopes, t * end.row_step + i), e, total)
-            store(gradient, i, fma(total * scale, 2 * LN2 * scale, load(gradient, i)))
-
-
-def _needs_no_shift(problem: Problem) -> bool:
+def needs_no_shift(problem: Problem) -> bool:
     """A softmax needs none if the middle tap, whose distance is zero, always counts."""
     if problem.has_logits or exponential.has_moving_offsets(problem):
         return False
@@ -178,7 +112,7 @@ def _needs_no_shift(problem: Problem) -> bool:
 
 
 def _forward(problem: Problem) -> Routines:
-    if _needs_no_shift(problem):
+    if needs_no_shift(problem):
         return {"affinities": affinities}
     return exponential.forward(problem) | {"exponents": exponents}
 
@@ -188,22 +122,12 @@ def _backward(problem: Problem) -> Routines:
     return exponential.backward(problem) | {"pull_back": routine}
 
 
-def _for_pairs(problem: Problem) -> Routines | None:
-    guides = problem.guide_channels if problem.guide_channels in (1, 3) else 0
-    routines: Routines = {
-        "make_affinities": specialised(pair_affinities, GUIDES=guides),
-        "pull_back": pull_back_pairs,
-    }
-    return routines if _needs_no_shift(problem) else None
-
-
 AFFINITY = Affinity(
     parameters=("spatial_sigma", "sigma"),
     flags=(),
     prepare_scales=prepare_scales,
     prepare_falloff=specialised(prepare_falloff, IN_BITS=True),
-    is_shrunk=lambda problem: not _needs_no_shift(problem),
+    is_shrunk=lambda problem: not needs_no_shift(problem),
     forward=_forward,
     backward=_backward,
-    for_pairs=_for_pairs,
 )

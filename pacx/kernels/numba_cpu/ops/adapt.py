@@ -8,7 +8,7 @@ from __future__ import annotations
 from pacx.kernels.numba_cpu.jit import called, inlined
 from pacx.kernels.numba_cpu.job import Guided, Image, Parameter, Sweep
 from pacx.kernels.numba_cpu.pack.moves import move
-from pacx.kernels.numba_cpu.simd.integers import ceil_div, quotient
+from pacx.kernels.numba_cpu.simd.integers import ceil_div, max, min, quotient
 from pacx.kernels.numba_cpu.simd.memory import fill
 from pacx.kernels.numba_cpu.simd.pointers import Call, Flags, Reals, call
 from pacx.kernels.numba_cpu.simd.records import Record
@@ -91,6 +91,13 @@ def heads_of(job: Adapting, first: int, count: int) -> tuple[int, int]:
     if job.heads == 1:
         return 0, 1
     return quotient(first, job.head_channels), ceil_div(first + count, job.head_channels)
+
+
+@inlined
+def channels_of(job: Adapting, head: int, first: int, count: int) -> tuple[int, int]:
+    """The range of those channels, counted from the first, that belong to this head."""
+    low = head * job.head_channels - first
+    return max(0, low), min(count, low + job.head_channels)
 
 
 @called

@@ -21,10 +21,10 @@ from pacx.kernels.numba_cpu.simd.memory import fill
 from pacx.kernels.numba_cpu.simd.pointers import Reals, call
 from pacx.kernels.numba_cpu.simd.prefetching import prefetch, prefetch_queued
 from pacx.kernels.numba_cpu.simd.product import add_multiple
+from pacx.kernels.numba_cpu.simd.stacks import repeated
 from pacx.kernels.numba_cpu.simd.tiles import (
     Tile,
     fma,
-    keep_rolled,
     lanes,
     lanes_below,
     line_elements,
@@ -33,11 +33,12 @@ from pacx.kernels.numba_cpu.simd.tiles import (
     register_lanes,
     register_sums,
     splat,
-    splat_pair,
     splat_single,
     store,
     where,
 )
+
+REGISTERS = 1  # of channels, or of a run's members; the plan specialises the products for this
 
 
 @inlined
@@ -67,8 +68,8 @@ def _at_tap(job: Cells, window: Reals, t: int) -> Reals:
     return window + job.taps[t].window_offset * job.pitch
 
 
-@inlined
-def _sum_cell(job: Cells, cell: Cell, rows: Reals, c: int, zero: Tile) -> None:
+def sum_cell(job: Cells, cell: Cell, rows: Reals, c: int) -> None:
+    zero = repeated(splat_single(job, 0), REGISTERS)
     gains, taps, pitch, tap_pitch = job.gains, job.taps, job.pitch, job.tap_pitch
     window = job.patch + (cell.window * job.pitch + c)
     for j in range(0, cell.count, 4):
@@ -77,7 +78,6 @@ def _sum_cell(job: Cells, cell: Cell, rows: Reals, c: int, zero: Tile) -> None:
         lane0, lane1, lane2, lane3 = first.lane, second.lane, third.lane, fourth.lane
         r, sum0, sum1, sum2, sum3 = rows, zero, zero, zero, zero
         for t in range(job.tap_count):
-            keep_rolled()
             b = load_like(zero, window, taps[t].window_offset * pitch)
             sum0, sum1 = add_multiple(r[lane0], b, sum0), add_multiple(r[lane1], b, sum1)
             sum2, sum3 = add_multiple(r[lane2], b, sum2), add_multiple(r[lane3], b, sum3)
@@ -89,18 +89,6 @@ def _sum_cell(job: Cells, cell: Cell, rows: Reals, c: int, zero: Tile) -> None:
         store(second.channels, c, sum1)
         store(third.channels, c, sum2)
         store(fourth.channels, c, sum3)
-
-
-def sum_triple(job: Cells, cell: Cell, rows: Reals, c: int) -> None:
-    _sum_cell(job, cell, rows, c, splat(job, 0))
-
-
-def sum_pair(job: Cells, cell: Cell, rows: Reals, c: int) -> None:
-    _sum_cell(job, cell, rows, c, splat_pair(job, 0))
-
-
-def sum_single(job: Cells, cell: Cell, rows: Reals, c: int) -> None:
-    _sum_cell(job, cell, rows, c, splat_single(job, 0))
 
 
 @inlined
@@ -117,8 +105,8 @@ def sums(job: Cells, rows: Reals, count: int) -> None:
             call(_routine_for(job, job.sums, count - c), job, job.cells[i], rows, c)
 
 
-@inlined
-def _spread_cell(job: Cells, cell: Cell, rows: Reals, c: int, like: Tile) -> None:
+def spread_cell(job: Cells, cell: Cell, rows: Reals, c: int) -> None:
+    like = repeated(splat_single(job, 0), REGISTERS)
     window, grouped = job.patch + (cell.window * job.pitch + c), cell.count // 4 * 4
     for j in range(0, grouped, 4):
         first, second, third, fourth = _four_members(cell, j)
@@ -134,18 +122,6 @@ def _spread_cell(job: Cells, cell: Cell, rows: Reals, c: int, like: Tile) -> Non
         for t in range(job.tap_count):
             b = _at_tap(job, window, t)
             store(b, 0, fma(r[t * job.tap_pitch], a, load_like(like, b, 0)))
-
-
-def spread_triple(job: Cells, cell: Cell, rows: Reals, c: int) -> None:
-    _spread_cell(job, cell, rows, c, splat(job, 0))
-
-
-def spread_pair(job: Cells, cell: Cell, rows: Reals, c: int) -> None:
-    _spread_cell(job, cell, rows, c, splat_pair(job, 0))
-
-
-def spread_single(job: Cells, cell: Cell, rows: Reals, c: int) -> None:
-    _spread_cell(job, cell, rows, c, splat_single(job, 0))
 
 
 @called
@@ -180,7 +156,6 @@ def _dot_group(job: Cells, cell: Cell, j: int, rows: Reals, count: int) -> None:
         b0, b1, b2 = _at_tap(job, window, t), _at_tap(job, window, t1), _at_tap(job, window, t2)
         sum0 = sum1 = sum2 = sum3 = splat(job, 0)
         for c in range(0, count, register_lanes(job)):
-            keep_rolled()
             b = load_apart(b0, b1, b2, c)
             sum0 = fma(load_apart(a0, a0, a0, c), b, sum0)
             sum1 = fma(load_apart(a1, a1, a1, c), b, sum1)
@@ -231,20 +206,12 @@ def _dot_run(
             sum0, sum1, sum2, sum3, sum4 = sum1, sum2, sum3, sum4, sum5
 
 
-@inlined
-def _dots_of_runs(job: Cells, rows: Reals, count: int, width: int, zero: Tile) -> None:
+def dots_of_runs(job: Cells, rows: Reals, count: int) -> None:
+    """`dots` for wide cells, where no sum has to go across the lanes."""
+    zero = repeated(splat_single(job, 0), REGISTERS)
     for i in range(job.cell_count):
         cell, j = job.cells[i], 0
         while j < cell.count:
-            size = min(width, cell.run - j % cell.run)
+            size = min(REGISTERS * register_lanes(job), cell.run - j % cell.run)
             _dot_run(job, cell, j, size, rows, count, zero)
             j += size
-
-
-def dots_of_long_runs(job: Cells, rows: Reals, count: int) -> None:
-    """`dots` for wide cells, where no sum has to go across the lanes."""
-    _dots_of_runs(job, rows, count, 2 * register_lanes(job), splat_pair(job, 0))
-
-
-def dots_of_short_runs(job: Cells, rows: Reals, count: int) -> None:
-    _dots_of_runs(job, rows, count, register_lanes(job), splat_single(job, 0))

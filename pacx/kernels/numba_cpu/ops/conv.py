@@ -11,11 +11,11 @@ and so is `K * x` for the weights' gradient. K itself and all sums stay float32.
 from __future__ import annotations
 
 from pacx.kernels.numba_cpu.jit import called, inlined
-from pacx.kernels.numba_cpu.ops.adapt import Adapting, heads_of, kernel_rows
+from pacx.kernels.numba_cpu.ops.adapt import Adapting, channels_of, heads_of, kernel_rows
 from pacx.kernels.numba_cpu.ops.chunks import Chunked, backward, forward
 from pacx.kernels.numba_cpu.pack.transpose import transpose
 from pacx.kernels.numba_cpu.pack.weights import Weights
-from pacx.kernels.numba_cpu.simd.integers import ceil_div, max, min, quotient, remainder
+from pacx.kernels.numba_cpu.simd.integers import ceil_div, min, quotient, remainder
 from pacx.kernels.numba_cpu.simd.pointers import Call, Integers, Pointer, Reals, call, stored_at
 from pacx.kernels.numba_cpu.simd.product import add_to_far, factors_per_word, multiply_tile
 from pacx.kernels.numba_cpu.simd.records import Record
@@ -83,7 +83,7 @@ def _reaching_taps(job: Conv, tile: int) -> tuple[int, int]:
 
 def convolve(job: Conv, tile: int, first: int, count: int) -> None:
     """`y[o] += sum(t, c) W[o, c, t] * K[t] * x[c, t]`, with `K * x` in the panel."""
-    pitch, panel, width, per_head = job.weights.pitch, job.panel, lanes(job), job.head_channels
+    pitch, panel, width = job.weights.pitch, job.panel, lanes(job)
     y, y_pitch = job.y.planes + tile * width, job.output_spans.pitch
     matrix = job.weights.arranged + (first * job.all_taps * pitch + job.first_output)
     first_tap, end = _reaching_taps(job, tile)
@@ -93,8 +93,7 @@ def convolve(job: Conv, tile: int, first: int, count: int) -> None:
             x = job.x.planes + (job.tiles[tile] + job.taps[t].x_offset)
             for head in range(*heads_of(job, first, count)):
                 k = load(kernel_rows(job, job.kernel, tile, head), t * job.tap_pitch)
-                low = head * per_head - first
-                for c in range(max(0, low), min(count, low + per_head)):
+                for c in range(*channels_of(job, head, first, count)):
                     store(panel, rows * width, k * load(x, c * job.x_pitch))
                     rows += 1
         w = matrix + (job.first_tap + start) * count * pitch
@@ -109,10 +108,8 @@ def convolve_deep(job: Conv, tile: int, first: int, count: int) -> None:
     It applies K to each output instead of each input. There must be one head.
     """
     y, y_pitch, pitch = job.y.planes + tile * lanes(job), job.output_spans.pitch, job.weights.pitch
-    first_row, depth = (
-        first * job.all_taps + job.first_tap * count,
-        ceil_div(count, factors_per_word(job)),
-    )
+    first_row = first * job.all_taps + job.first_tap * count
+    depth = ceil_div(count, factors_per_word(job))
     first_tap, end = _reaching_taps(job, tile)
     for t in range(first_tap, end):
         w = job.weights.arranged + ((first_row + t * count) * pitch + job.first_output)
@@ -125,12 +122,8 @@ def convolve_deep(job: Conv, tile: int, first: int, count: int) -> None:
 
 def arrange_grad_y(job: Conv) -> None:
     """The weights' gradient sums over pixels, and `Z` over channels, so those make their pairs."""
-    spans, weights, planes, to = (
-        job.output_spans,
-        job.weights,
-        job.grad_y.planes,
-        job.grad_y_transposed,
-    )
+    spans, weights = job.output_spans, job.weights
+    planes, to = job.grad_y.planes, job.grad_y_transposed
     if weights.gradient:
         transpose(to, weights.pitch, planes, spans.pitch, weights.outputs, spans.size, False, False)
         call(weights.pair_rows, to, weights.pitch, spans.size, weights.outputs)
@@ -144,16 +137,12 @@ def _use_panel(job: Conv, tile: int, first: int, count: int, t: int, first_row: 
     In bfloat16 those rows are half as long, so they overwrite only what has been used.
     """
     at, width = job.tiles[tile] + job.taps[t].x_offset, lanes(job)
-    inputs, gradient, valid = (
-        job.x.planes + at,
-        job.grad_x.planes + at,
-        load(job.valid.planes, tile * width),
-    )
+    inputs, gradient = job.x.planes + at, job.grad_x.planes + at
+    valid = load(job.valid.planes, tile * width)
     for head in range(*heads_of(job, first, count)):
         row = tile * job.tile_pitch + head * job.head_pitch + t * job.tap_pitch
         k, grad_k = load(job.kernel.planes, row), load(job.grad_kernel.planes, row)
-        low = head * job.head_channels - first
-        for c in range(max(0, low), min(count, low + job.head_channels)):
+        for c in range(*channels_of(job, head, first, count)):
             plane, in_panel = c * job.x_pitch, (first_row + c) * width
             x, z = load(inputs, plane), load(job.panel, in_panel)
             grad_k = fma(z, x, grad_k)
@@ -173,13 +162,10 @@ def convolve_backward(job: Conv, tile: int, first: int, count: int) -> None:
     """`Z = W^T grad_y` serves the gradients of both `x` and K; `K * x` then gives the weights'."""
     weights, width, pitch = job.weights, lanes(job), job.output_spans.pitch
     matrix, step = first * job.all_taps * weights.pitch, job.all_taps * count
-    depth, pixels = (
-        ceil_div(weights.outputs, factors_per_word(job)),
-        quotient(width, factors_per_word(job)),
-    )
-    partial = weights.partials + (
-        remainder(job.slot, weights.partial_count) * weights.size + matrix
-    )
+    depth = ceil_div(weights.outputs, factors_per_word(job))
+    pixels = quotient(width, factors_per_word(job))
+    slot = remainder(job.slot, weights.partial_count)
+    partial = weights.partials + (slot * weights.size + matrix)
     transposed = job.grad_y_transposed + tile * pixels * weights.pitch
     first_tap, end = _reaching_taps(job, tile)
     for start in range(first_tap, end, job.panel_taps):

@@ -1,96 +1,40 @@
-"""Pooling of few channels, where the affinities cost more than applying them.
+"""Gaussian pooling of few channels, where the affinities cost more than applying them.
 
-A symmetric affinity is the same from both ends of a pair of pixels, so only the window's second
-half is computed. A `Strip` is a run of pixels `p`, each paired with the pixels `q` of one row of
-that half. Its affinities stay in the first-level cache, a row for each tap, and are added at once
-to the sums of both ends. The sums are planes laid out like the input; a block writes only those of
-its own outputs, in backward too, so no two blocks write the same element.
+The affinity is the same from both ends of a pair of pixels, so only the window's first half is
+computed, and is added to the sums of both ends: see pairs.py. The sums are planes laid out like the
+input. A block writes only those of its own outputs, in backward too, so no two blocks write the
+same element.
 
 A strip goes on from one row of the block into the next. What it pairs across that seam, or beyond a
 plane's ends, reaches only the sums of pixels that are no outputs.
-
-With `u = grad_y / divisor` and `v = sum(c) u * y` (`grad_y` and zero, if not normalised):
-
-    grad_x[p] = sum(q) A[p, q] * u[q]
-    slope[p, q] = A[p, q] * (sum(c) (u[p] * x[q] + u[q] * x[p]) - v[p] - v[q])
 """
 
 from __future__ import annotations
 
-from math import inf
+from math import inf, log
 
 from pacx.kernels.numba_cpu.jit import called, inlined
-from pacx.kernels.numba_cpu.job import Axis, Guided, Image
+from pacx.kernels.numba_cpu.job import Axis
+from pacx.kernels.numba_cpu.ops.pairs import Pairs
 from pacx.kernels.numba_cpu.pack.ahead import queue, queue_next_block
 from pacx.kernels.numba_cpu.pack.moves import move
 from pacx.kernels.numba_cpu.pack.spans import append_span
 from pacx.kernels.numba_cpu.simd.integers import max, min, remainder
 from pacx.kernels.numba_cpu.simd.memory import clear_registers, fill
-from pacx.kernels.numba_cpu.simd.pointers import Call, Pointer, Reals, call
-from pacx.kernels.numba_cpu.simd.records import Record
-from pacx.kernels.numba_cpu.simd.tiles import fma, lanes, load, splat, store, where
+from pacx.kernels.numba_cpu.simd.pointers import call
+from pacx.kernels.numba_cpu.simd.tiles import (
+    at_least,
+    fma,
+    lanes,
+    largest,
+    load,
+    splat,
+    store,
+    where,
+)
 
-Range = tuple[int, int]
-
-
-class End(Record):
-    """One end of a strip. Its pixel `i` has the affinities `first + t * row_step + i`, for
-    `t < taps`, to the pixels `neighbour + t + i`."""
-
-    start: int
-    length: int
-    taps: int
-    first: int
-    row_step: int
-    neighbour: int
-
-
-class Strip(Record):
-    start: int
-    length: int
-    offset: int  # of the middle of the window's row, in the planes
-    first_tap: int  # from that middle
-    taps: int
-    index: int  # of the first tap, in the flattened window
-    near: End
-    far: End
-    longest: int
-    pitch: int  # between the taps' rows of affinities and of slopes
-
-
-class WindowRow(Record):
-    """A row of the window's second half. Its first is the middle row, from the middle tap on."""
-
-    z: int  # from the middle
-    y: int
-    first_tap: int
-    taps: int
-    index: int  # of that tap, in the flattened window
-
-
-class Pairs(Guided):
-    """The planes of `y` are the sums, and in backward those of `grad_x` too."""
-
-    room: Reals  # a strip's far end reads up to a window before the first plane
-    bounded: Image  # the guide's first channel, but infinitely far where there is no input
-    divisors: Reals
-    sum_planes: int  # those of y, the divisors and the guide's gradient, which lie end to end
-    radius_z: int
-    radius_y: int
-    radius_x: int
-    window_rows: Pointer[WindowRow]
-    window_row_count: int
-    strip: Strip
-    margin: Reals  # a row of zeros, which the next two follow
-    affinities: Reals
-    slopes: Reals
-    strip_size: int  # of all three
-
-    make_affinities: Call
-    make_slopes: Call
-    sum_terms: Call  # these two take one end
-    pull_back: Call
-    divide: Call
+LN2 = log(2)
+FOR_BACKWARD = False  # the plan specialises `divide`
 
 
 def list_outputs(job: Pairs) -> None:
@@ -104,7 +48,7 @@ def list_outputs(job: Pairs) -> None:
 
 
 @inlined
-def _present(job: Pairs, axis: Axis) -> Range:
+def _present(job: Pairs, axis: Axis) -> tuple[int, int]:
     """The block's pixels on this axis that count."""
     if job.all_present:
         return 0, axis.length
@@ -113,119 +57,67 @@ def _present(job: Pairs, axis: Axis) -> Range:
 
 
 @inlined
-def _run_strip(job: Pairs, inputs: Reals) -> None:
-    """The rows are zero on both sides of the strip, where the far end's sums reach beyond it."""
-    strip, near, far, more_taps = job.strip, job.strip.near, job.strip.far, job.strip.taps - 1
+def _run_strip(job: Pairs) -> None:
+    """The rows are zero on both sides of the strip, where the sums reach beyond it."""
+    near, far, pitch, more_taps = job.near, job.far, job.row_pitch, job.far.taps - 1
+    far.start, far.length = near.neighbour, near.length + more_taps
+    far.neighbour, far.first = near.start - more_taps, more_taps * (pitch - 1)
     call(job.make_affinities, job)
-    call(job.make_slopes, job)
-    far.length = strip.length + more_taps
-    if strip.length < strip.longest:
-        for row in range(0, strip.taps * strip.pitch, strip.pitch):
-            clear_registers(job.affinities + row, strip.length, far.length + lanes(job))
-            clear_registers(job.slopes + row, strip.length, far.length + lanes(job))
-    near.start, near.length, near.taps = strip.start, strip.length, strip.taps
-    near.neighbour = strip.start + strip.offset + strip.first_tap
-    # The middle tap pairs a pixel with itself, and counts once.
-    far.taps = strip.taps if strip.offset else more_taps
-    far.start, far.neighbour = near.neighbour, strip.start - more_taps
-    far.first = more_taps * (strip.pitch - 1)
-    call(job.sum_terms, job, far, inputs)
-    call(job.pull_back, job, far)
-    call(job.sum_terms, job, near, inputs)
-    call(job.pull_back, job, near)
+    for index in range(job.step_count):
+        if index == job.slope_steps and near.length < job.longest_strip:
+            for row in range(job.row_count):
+                clear_registers(job.affinities + row * pitch, near.length, far.length + lanes(job))
+        step = job.steps[index]
+        end = far if step.is_far else near
+        if end.has_outputs or index < job.slope_steps:
+            call(step.routine, job, end, step.channel)
 
 
 @called
-def _sweep_strips(job: Pairs, inputs: Reals) -> None:
-    """One row of the window after another, and the far end first: so an output's terms are added
+def _sweep_strips(job: Pairs) -> None:
+    """One row of the window after another, and the near end first: so an output's terms are added
     in the same order wherever it lies, and a picture cut into chunks gives the same bits."""
-    z, y, x, strip = job.axis_z, job.axis_y, job.axis_x, job.strip
-    front, back, top, bottom = (
-        job.radius_z,
-        job.radius_z + z.extent,
-        job.radius_y,
-        job.radius_y + y.extent,
-    )
-    (near, far), (low, high) = _present(job, z), _present(job, y)
-    for depth in range(near, back):
+    z, y, x, near, far = job.axis_z, job.axis_y, job.axis_x, job.near, job.far
+    front, back = job.radius_z, job.radius_z + z.extent
+    top, bottom = job.radius_y, job.radius_y + y.extent
+    (first_slice, end_slice), (low, high) = _present(job, z), _present(job, y)
+    for depth in range(front, end_slice):
         for index in range(job.window_row_count):
             row = job.window_rows[index]
-            other, dy = depth + row.z, row.y
-            strip.offset = (row.z * y.length + dy) * x.length
-            strip.first_tap, strip.taps, strip.index = row.first_tap, row.taps, row.index
+            other, dy, offset = depth + row.z, row.y, (row.z * y.length + row.y) * x.length
+            # The middle tap pairs a pixel with itself, and counts once.
+            near.taps, far.taps, job.first_index = row.taps, row.taps - (not offset), row.index
             # The rows whose pairs have an output at either end, and both ends present.
-            first, end = y.length, 0
-            if depth >= front:
-                first, end = top, bottom
+            first, end, near.has_outputs, far.has_outputs = y.length, 0, 0, 0
+            if depth < back:
+                first, end, near.has_outputs = top, bottom, 1
             if front <= other < back:
-                first, end = min(first, top - dy), max(end, bottom - dy)
+                first, end, far.has_outputs = min(first, top - dy), max(end, bottom - dy), 1
             first = (depth * y.length + max(first, low - min(0, dy))) * x.length
             end = (depth * y.length + min(end, high - max(0, dy))) * x.length
-            if other < far:
-                for start in range(first - remainder(first, lanes(job)), end, strip.longest):
-                    strip.start = max(start, first)
-                    strip.length = min(start + strip.longest, end) - strip.start
-                    if strip.length > 0:
-                        _run_strip(job, inputs)
-
-
-def sum_terms(job: Pairs, end: End, inputs: Reals) -> None:
-    """`y[c] += sum(t) A[t] * inputs[c, t]` and `divisors += sum(t) A[t]`, at one end of a strip.
-
-    Three channels share each load of A.
-    """
-    pitch, c = job.x_pitch, 0
-    while c < job.channels:
-        rows, x = job.affinities + end.first, inputs + (c * pitch + end.neighbour)
-        y, divisors = job.y.planes + (c * pitch + end.start), job.divisors + end.start
-        step = 3 if job.channels - c >= 3 else 1
-        for i in range(0, end.length, lanes(job)):
-            total, sum0 = load(divisors, i), load(y, i)
-            if step == 3:
-                sum1, sum2 = load(y, pitch + i), load(y, 2 * pitch + i)
-                for t in range(end.taps):
-                    a, at = load(rows, t * end.row_step + i), t + i
-                    total, sum0 = total + a, fma(a, load(x, at), sum0)
-                    sum1 = fma(a, load(x + pitch, at), sum1)
-                    sum2 = fma(a, load(x + 2 * pitch, at), sum2)
-                store(y, pitch + i, sum1)
-                store(y, 2 * pitch + i, sum2)
-            else:
-                for t in range(end.taps):
-                    a = load(rows, t * end.row_step + i)
-                    total, sum0 = total + a, fma(a, load(x, t + i), sum0)
-            store(y, i, sum0)
-            if c == 0:
-                store(divisors, i, total)
-        c += step
-
-
-def make_slopes(job: Pairs) -> None:
-    """Each pair's slope, beside its affinity. The planes of `grad_y` hold `u`, and then `v`."""
-    strip, pitch, apart = job.strip, job.x_pitch, job.strip.offset + job.strip.first_tap
-    x, u = job.x.planes + strip.start, job.grad_y.planes + strip.start
-    v = u + job.channels * pitch
-    for p in range(0, strip.length, lanes(job)):
-        first_x, first_u, own_v = load(x, p), load(u, p), load(v, p)
-        for t in range(strip.taps):
-            q, row = p + apart + t, t * strip.pitch + p
-            total = fma(first_u, load(x, q), fma(first_x, load(u, q), -(own_v + load(v, q))))
-            for c in range(pitch, job.channels * pitch, pitch):
-                total += fma(load(u + c, p), load(x + c, q), load(u + c, q) * load(x + c, p))
-            store(job.slopes, row, load(job.affinities, row) * total)
+            if other >= first_slice:
+                for start in range(first - remainder(first, lanes(job)), end, job.longest_strip):
+                    near.start = max(start, first)
+                    near.length = min(start + job.longest_strip, end) - near.start
+                    near.neighbour = near.start + offset - job.radius_x
+                    if near.length > 0:
+                        _run_strip(job)
 
 
 @called
 def _open_block(job: Pairs) -> None:
-    bounded = job.bounded.planes
+    guide = job.guide.planes
     move(job, job.guide, 0, job.guide_channels)
     move(job, job.x, 0, job.channels)
-    move(job, job.bounded, 0, 1)
-    for i in range(0, job.x_size, lanes(job)):
-        present = load(bounded, i) + job.all_present
-        store(bounded, i, where(present, load(job.guide.planes, i), inf))
+    if not job.all_present:
+        move(job, job.presence, 0, 1)
+        for i in range(0, job.x_size, lanes(job)):
+            store(guide, i, where(load(job.presence.planes, i), load(guide, i), inf))
+    for g in range(job.guide_channels):  # that infinity must survive a scale of zero
+        scale = at_least(splat(job, job.scales[g]), 8 / largest(job))
+        store(job.scale_tiles, g * lanes(job), scale)
     fill(job.y.planes, job.sum_planes * job.x_pitch, 0)
-    fill(job.margin, job.strip_size, 0)
+    fill(job.margin, (job.row_count + 1) * job.row_pitch, 0)
     job.prefetches.done = job.prefetches.count = 0
 
 
@@ -235,30 +127,26 @@ def forward(job: Pairs) -> None:
     queue(job, job.y, 0, results)
     queue(job, job.grad_y, 0, job.channels)
     queue_next_block(job)
-    _sweep_strips(job, job.x.planes)
+    _sweep_strips(job)
     call(job.divide, job)
     move(job, job.y, 0, results)
 
 
 def divide(job: Pairs) -> None:
-    y, first = job.y.planes, job.output_spans.table[0].offset
-    for i in range(first, job.x_size - first, lanes(job)):
-        gain = 1 / load(job.divisors, i)
-        for c in range(job.channels):
-            store(y, c * job.x_pitch + i, load(y, c * job.x_pitch + i) * gain)
-
-
-def divide_gradient(job: Pairs) -> None:
-    """Makes a forward sweep write `u` and `v`, for the backward one that follows it."""
+    """Before a backward sweep, the results are `u` and `v` instead of `y`."""
     y, pitch, first = job.y.planes, job.x_pitch, job.output_spans.table[0].offset
-    move(job, job.grad_y, 0, job.channels)
+    if FOR_BACKWARD:
+        move(job, job.grad_y, 0, job.channels)
     for i in range(first, job.x_size - first, lanes(job)):
         gain, v = 1 / load(job.divisors, i), splat(job, 0)
         for c in range(job.channels):
-            u = load(job.grad_y.planes, c * pitch + i) * gain
-            v = fma(u, load(y, c * pitch + i) * gain, v)
-            store(y, c * pitch + i, u)
-        store(y, job.channels * pitch + i, v)
+            result = load(y, c * pitch + i) * gain
+            if FOR_BACKWARD:
+                u = load(job.grad_y.planes, c * pitch + i) * gain
+                result, v = u, fma(u, result, v)
+            store(y, c * pitch + i, result)
+        if FOR_BACKWARD:
+            store(y, job.channels * pitch + i, v)
 
 
 def backward(job: Pairs) -> None:
@@ -271,6 +159,10 @@ def backward(job: Pairs) -> None:
     queue(job, job.grad_x, 0, channels)
     queue(job, job.grad_guide, 0, guides)
     queue_next_block(job)
-    _sweep_strips(job, job.grad_y.planes)
+    _sweep_strips(job)
+    for g in range(guides if job.grad_guide.address else 0):
+        gradient, scale = job.grad_guide.planes + g * job.x_pitch, job.scales[g]
+        for i in range(0, job.x_size, lanes(job)):
+            store(gradient, i, load(gradient, i) * scale * (2 * LN2 * scale))
     move(job, job.grad_x, 0, channels)
     move(job, job.grad_guide, 0, guides)

@@ -11,12 +11,11 @@ from __future__ import annotations
 
 from pacx.kernels.numba_cpu.affinity.exponential import LN2, finite_top
 from pacx.kernels.numba_cpu.jit import inlined
-from pacx.kernels.numba_cpu.ops.adapt import (
-    kernel_rows,
-)
+from pacx.kernels.numba_cpu.ops.adapt import kernel_rows
 from pacx.kernels.numba_cpu.ops.chunks import Chunked
 from pacx.kernels.numba_cpu.simd.pointers import Reals
 from pacx.kernels.numba_cpu.simd.prefetching import prefetch_queued
+from pacx.kernels.numba_cpu.simd.stacks import load_stack, repeated, store_stack
 from pacx.kernels.numba_cpu.simd.tiles import (
     at_least,
     exp2,
@@ -55,20 +54,14 @@ def pool(job: Softmax, tile: int, first: int, count: int) -> None:
     _exponentiate(job, kernel_rows(job, job.kernel, tile, 0))
     x, pitch = job.x.planes + job.tiles[tile], job.x_pitch
     y, y_pitch = job.y.planes + tile * lanes(job), job.output_spans.pitch
-    total = sum0 = sum1 = sum2 = splat(job, 0)
+    total, sums = splat(job, 0), repeated(splat(job, 0), CHANNELS)
     for t in range(job.tap_count):
-        a, at = load(job.panel, t * lanes(job)), job.taps[t].x_offset
-        total, sum0 = total + a, fma(a, load(x, at), sum0)
-        if CHANNELS > 1:
-            sum1 = fma(a, load(x + pitch, at), sum1)
-        if CHANNELS > 2:
-            sum2 = fma(a, load(x + 2 * pitch, at), sum2)
-    gain = where(total, 1 / total, 0)
-    store(y, 0, sum0 * gain)
-    if CHANNELS > 1:
-        store(y, y_pitch, sum1 * gain)
-    if CHANNELS > 2:
-        store(y, 2 * y_pitch, sum2 * gain)
+        a = load(job.panel, t * lanes(job))
+        total, sums = (
+            total + a,
+            fma(a, load_stack(a, x + job.taps[t].x_offset, pitch, CHANNELS), sums),
+        )
+    store_stack(total, y, y_pitch, sums * where(total, 1 / total, 0))
 
 
 def pull_back(job: Softmax, tile: int, first: int, count: int) -> None:

@@ -8,10 +8,7 @@ from __future__ import annotations
 
 from pacx.kernels.numba_cpu.jit import called, inlined
 from pacx.kernels.numba_cpu.job import Image, Span
-from pacx.kernels.numba_cpu.ops.adapt import (
-    Adapting,
-    read_block,
-)
+from pacx.kernels.numba_cpu.ops.adapt import Adapting, read_block
 from pacx.kernels.numba_cpu.pack.channels import clear_between
 from pacx.kernels.numba_cpu.pack.moves import channel_start
 from pacx.kernels.numba_cpu.pack.spans import span_start
@@ -45,10 +42,8 @@ def pool_four(job: ManyChannels, lane: int, y: Reals, y_pitch: int) -> None:
     for t in range(job.tap_count):
         x = pixels + job.taps[t].x_offset * width
         sum0, sum1 = add_multiple(k[0], load(x, 0), sum0), add_multiple(k[1], load(x, width), sum1)
-        sum2, sum3 = (
-            add_multiple(k[2], load(x, 2 * width), sum2),
-            add_multiple(k[3], load(x, 3 * width), sum3),
-        )
+        sum2 = add_multiple(k[2], load(x, 2 * width), sum2)
+        sum3 = add_multiple(k[3], load(x, 3 * width), sum3)
         k += job.tap_pitch
     store(y, 0, sum0)
     store(y, y_pitch, sum1)

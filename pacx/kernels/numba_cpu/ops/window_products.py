@@ -23,18 +23,12 @@ from pacx.kernels.numba_cpu.simd.columns import (
     fold,
     load_column,
     multiply,
-    no_products,
     plus_multiples,
-    prefetch_near,
     put_dots,
     store_column,
 )
 from pacx.kernels.numba_cpu.simd.integers import min
-from pacx.kernels.numba_cpu.simd.memory import (
-    clear_registers,
-    transpose_whole,
-    write_row,
-)
+from pacx.kernels.numba_cpu.simd.memory import clear_registers, transpose_whole, write_row
 from pacx.kernels.numba_cpu.simd.pointers import (
     Integers,
     Pointer,
@@ -43,9 +37,10 @@ from pacx.kernels.numba_cpu.simd.pointers import (
     address_of,
     reals_at,
 )
-from pacx.kernels.numba_cpu.simd.prefetching import prefetch
+from pacx.kernels.numba_cpu.simd.prefetching import prefetch, prefetch_near
 from pacx.kernels.numba_cpu.simd.records import Record
-from pacx.kernels.numba_cpu.simd.tiles import line_elements, register_lanes
+from pacx.kernels.numba_cpu.simd.stacks import repeated
+from pacx.kernels.numba_cpu.simd.tiles import line_elements, register_lanes, splat_single
 
 OUTPUTS_AHEAD = 8  # how early an output's own pixel is brought into the first-level cache
 LINES = CHANNELS = 1  # of a column in registers; the plan specialises each product
@@ -155,56 +150,63 @@ def _locate_lines(
 
 
 @inlined
-def _locate(job: Windows, read: Picture, cells: Stored, spare: Reals, planes: Reals) -> int:
-    """The same. It gives where the line starts that the next pass will read first."""
-    address = address_of(cells)
-    _locate_lines(job, read, address, address_of(cells + 1) - address, spare, planes)
-    now, last = job.now, job.line_offsets[job.line_count - 1]
+def _open_pass(
+    job: Windows, own: Picture, read: Picture, inputs: Stored, spare: Reals, planes: Reals
+) -> tuple[Stored, tuple[Stored, Stored, int]]:
+    """Gives the first output's channels, and the places that `_open_column` prefetches from."""
+    address, now, last = address_of(inputs), job.now, job.line_offsets[job.line_count - 1]
+    _locate_lines(job, read, address, address_of(inputs + 1) - address, spare, planes)
     z, y = now.input_z + last.z, now.input_y + last.y + job.lines_ahead
-    return (
-        job.item * read.item + job.head * read.head + z * read.z + y * read.y + now.input_x * read.x
-    )
+    line = job.item * read.item + job.head * read.head + z * read.z + y * read.y
+    pixels = own.address + first_output(job, own)
+    following = pixels + (OUTPUTS_AHEAD - now.first_column) * own.x
+    below = job.rows_ahead * own.y - OUTPUTS_AHEAD * own.x
+    return pixels, (inputs + (line + now.input_x * read.x), following, below)
 
 
 @inlined
-def _prefetch(job: Windows, cell: Stored, output: Stored, below: int, channels: int) -> None:
-    """With each column: an input and an output of the next pass, an output of this, and taps."""
-    c = 0
+def _open_column(
+    job: Windows,
+    i: int,
+    own: Picture,
+    read: Picture,
+    ahead: tuple[Stored, Stored, int],
+    channels: int,
+) -> Column:
+    """It prefetches an input and an output of the next pass, an output of this one, and taps."""
+    column, taps, c = job.columns[i], job.taps_ahead, 0
+    pixel, output = ahead[0] + column.x * read.x, ahead[1] + i * own.x
     while c < channels:
-        prefetch(cell, c)
-        prefetch(output, below + c)
+        prefetch(pixel, c)
+        prefetch(output, ahead[2] + c)
         prefetch_near(output, c)
         c += line_elements(job)
-    if job.taps_ahead.count > 0:
-        _prefetch_taps(job.taps_ahead)
-
-
-@inlined
-def _prefetch_taps(ahead: TapsAhead) -> None:
-    for _ in range(min(ahead.pace, ahead.count)):
-        ahead.count -= 1
-        plane, q = ahead.address + ahead.offsets[ahead.count], 0
+    for _ in range(min(taps.pace, taps.count)):
+        taps.count -= 1
+        plane, q = taps.address + taps.offsets[taps.count], 0
         while q < PLANE:
             prefetch(plane, q)
             q += line_elements(plane)
+    return column
 
 
 def dots(job: Windows, planes: Reals, own: Picture, read: Picture) -> None:
     """The dot products of a column come out side by side, so they go through the rows."""
-    now, cells, channels = job.now, read.address, read.channels if SPLITS else CHANNELS
-    ahead = cells + _locate(job, read, cells, job.zeros, planes)
-    pixels, step, rows, visits = own.address + first_output(job, own), own.x, job.rows, job.visits
-    following = pixels + (OUTPUTS_AHEAD - now.first_column) * step
-    below = job.rows_ahead * own.y - OUTPUTS_AHEAD * step
+    inputs, channels = read.address, read.channels if SPLITS else CHANNELS
+    pixels, ahead = _open_pass(job, own, read, inputs, job.zeros, planes)
+    step, rows, visits = own.x, job.rows, job.visits
     # A pipeline: the last visit's products, the folded ones of the visit before, and their places.
-    products, products_to, products_add = no_products(job, LINES), job.discarded, False
+    products, products_to, products_add = (
+        repeated(splat_single(job, 0), LINES),
+        job.discarded,
+        False,
+    )
     folded, folded_to, folded_add = fold(products), job.discarded, False
-    for i in range(now.first_column, now.end_column):
-        column = job.columns[i]
-        _prefetch(job, ahead + column.x * read.x, following + i * step, below, channels)
+    for i in range(job.now.first_column, job.now.end_column):
+        column = _open_column(job, i, own, read, ahead, channels)
         for line in range(0, job.line_count, LINES):
             for c in range(0, channels, CHANNELS):
-                held = load_column(cells, job.lines + line, column.x, c, LINES, CHANNELS)
+                held = load_column(inputs, job.lines + line, column.x, c, LINES, CHANNELS)
                 for v in range(column.first_visit, column.end_visit):
                     put_dots(folded_to, folded, folded_add)
                     folded, folded_to, folded_add = fold(products), products_to, products_add
@@ -232,20 +234,16 @@ def _to_planes(job: Windows, planes: Reals) -> None:
 
 
 def weigh(job: Windows, planes: Reals, own: Picture, read: Picture) -> None:
-    now, cells, channels = job.now, read.address, read.channels if SPLITS else CHANNELS
-    ahead = cells + _locate(job, read, cells, job.zeros, planes)
-    pixels, step, visits = own.address + first_output(job, own), own.x, job.visits
-    sums, pitch = job.sums, job.sum_pitch
-    clear_registers(sums, 0, now.count * pitch)
-    following = pixels + (OUTPUTS_AHEAD - now.first_column) * step
-    below = job.rows_ahead * own.y - OUTPUTS_AHEAD * step
-    for i in range(now.first_column, now.end_column):
-        column = job.columns[i]
-        _prefetch(job, ahead + column.x * read.x, following + i * step, below, channels)
+    inputs, channels = read.address, read.channels if SPLITS else CHANNELS
+    pixels, ahead = _open_pass(job, own, read, inputs, job.zeros, planes)
+    sums, pitch, visits = job.sums, job.sum_pitch, job.visits
+    clear_registers(sums, 0, job.now.count * pitch)
+    for i in range(job.now.first_column, job.now.end_column):
+        column = _open_column(job, i, own, read, ahead, channels)
         for line in range(0, job.line_count, LINES):
             weights = planes + line * PLANE
             for c in range(0, channels, CHANNELS):
-                held = load_column(cells, job.lines + line, column.x, c, LINES, CHANNELS)
+                held = load_column(inputs, job.lines + line, column.x, c, LINES, CHANNELS)
                 v, end = column.first_visit, column.end_visit
                 while SKIPS and job.skips and v < end:
                     add_weighted_sums(sums + c, held, weights, visits + v, 1, True)
@@ -259,24 +257,21 @@ def weigh(job: Windows, planes: Reals, own: Picture, read: Picture) -> None:
                 while v < end:
                     add_weighted_sums(sums + c, held, weights, visits + v, 1, False)
                     v += 1
-    for q in range(now.count):
-        write_row(sums + q * pitch, pixels + q * step, 1, channels)
+    for q in range(job.now.count):
+        write_row(sums + q * pitch, pixels + q * own.x, 1, channels)
 
 
 def spread(job: Windows, planes: Reals, own: Picture, read: Picture) -> None:
     """`read` is of the working dtype."""
-    now, cells, channels = job.now, reals_at(read.address), read.channels if SPLITS else CHANNELS
-    ahead = cells + _locate(job, read, cells, job.discarded, planes)
-    pixels, step, visits = own.address + first_output(job, own), own.x, job.visits
-    following = pixels + (OUTPUTS_AHEAD - now.first_column) * step
-    below = job.rows_ahead * own.y - OUTPUTS_AHEAD * step
-    for i in range(now.first_column, now.end_column):
-        column = job.columns[i]
-        _prefetch(job, ahead + column.x * read.x, following + i * step, below, channels)
+    inputs, channels = reals_at(read.address), read.channels if SPLITS else CHANNELS
+    pixels, ahead = _open_pass(job, own, read, inputs, job.discarded, planes)
+    step, visits = own.x, job.visits
+    for i in range(job.now.first_column, job.now.end_column):
+        column = _open_column(job, i, own, read, ahead, channels)
         for line in range(0, job.line_count, LINES):
             weights = planes + line * PLANE
             for c in range(0, channels, CHANNELS):
-                held = load_column(cells, job.lines + line, column.x, c, LINES, CHANNELS)
+                held = load_column(inputs, job.lines + line, column.x, c, LINES, CHANNELS)
                 if SKIPS and job.skips:
                     for v in range(column.first_visit, column.end_visit):
                         pixel = pixels + (visits[v].output * step + c)
@@ -285,4 +280,4 @@ def spread(job: Windows, planes: Reals, own: Picture, read: Picture) -> None:
                     for v in range(column.first_visit, column.end_visit):
                         pixel = pixels + (visits[v].output * step + c)
                         held = plus_multiples(held, pixel, weights + visits[v].plane, False)
-                store_column(cells, job.lines + line, column.x, c, held)
+                store_column(inputs, job.lines + line, column.x, c, held)

@@ -66,8 +66,13 @@ def _add_stage(program: Program, stage: Stage) -> None:
         geometry = problem.geometry
         arrays["kernel"] = program.constant_array([1], (1, 1, *geometry.window, *geometry.output))
         add_sweep(program, problem, arrays, stage.adds)
-    elif "grad_x" in arrays and arrays["grad_x"].dtype != program.dtype:
-        # Blocks add to it one after another, and each would round a half type again.
+    elif (
+        "grad_x" in arrays
+        and arrays["grad_x"].dtype != program.dtype
+        and (choose_method(problem, arrays) is not PoolFewChannels)
+    ):
+        # Blocks add to it one after another, and each would round a half type again. To own its
+        # rows, a block would have to repeat its neighbours' work: that only pooling in pairs does.
         sums = program.temporary_like(arrays["grad_x"])
         _add_sweeps(program, problem, arrays | {"grad_x": sums})
         program.add_copies(arrays["grad_x"], sums, 1)

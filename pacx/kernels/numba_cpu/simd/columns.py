@@ -7,16 +7,16 @@ Both numbers are constants of the routine. Lanes beyond the last channel are zer
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import zip_longest
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic, register_model
 
 from pacx.kernels.numba_cpu.simd import emit
 from pacx.kernels.numba_cpu.simd.emit import Builder, Type, Value
 from pacx.kernels.numba_cpu.simd.records import Record, word_count, word_offset
+from pacx.kernels.numba_cpu.simd.tiles import TileModel, TileType, join, split
 from pacx.kernels.numba_cpu.target import register_lanes
 
 PLANE = 64  # the elements between the weights of one pixel of a column and those of the next
@@ -42,12 +42,16 @@ class Visit(Record):
     sum: int  # where the output's sums lie
 
 
-class ColumnType(types.Type):
+class ColumnType(TileType):
     def __init__(self, real: Type, pixels: int, channels: int) -> None:
-        self.real, self.pixels, self.channels = real, pixels, channels
-        self.lanes = register_lanes(real.bitwidth // 8)
+        self.pixels, self.channels, self.lanes = (
+            pixels,
+            channels,
+            register_lanes(real.bitwidth // 8),
+        )
         self.starts = range(0, channels, self.lanes)  # each register's first channel
-        super().__init__(name=f"PacxColumn[{real}, {pixels}, {channels}]")
+        super().__init__(real, pixels * len(self.starts))
+        self.name = f"PacxColumn[{real}, {pixels}, {channels}]"
 
     def mask(self, start: int) -> Value:
         flags = [start + lane < self.channels for lane in range(self.lanes)]
@@ -57,28 +61,16 @@ class ColumnType(types.Type):
         return [emit.load(builder, pointer, emit.index(c), self.mask(c)) for c in self.starts]
 
     def split(self, builder: Builder, column: Value) -> Registers:
-        registers = range(len(self.starts))
-        return [
-            [builder.extract_value(column, [p, r]) for r in registers] for p in range(self.pixels)
-        ]
+        size = len(self.starts)
+        registers = [builder.extract_value(column, i) for i in range(self.registers)]
+        return [registers[first : first + size] for first in range(0, self.registers, size)]
 
 
-@register_model(ColumnType)
-class _ColumnModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, column: ColumnType) -> None:
-        register = emit.register_type(manager.lookup(column.real).get_value_type())
-        pixel = ir.ArrayType(register, len(column.starts))
-        super().__init__(manager, column, ir.ArrayType(pixel, column.pixels))
+register_model(ColumnType)(TileModel)
 
 
 def _join(builder: Builder, pixels: Registers) -> Value:
-    column = ir.ArrayType(ir.ArrayType(pixels[0][0].type, len(pixels[0])), len(pixels))(
-        ir.Undefined
-    )
-    for p, registers in enumerate(pixels):
-        for r, register in enumerate(registers):
-            column = builder.insert_value(column, register, [p, r])
-    return column
+    return join(builder, [register for pixel in pixels for register in pixel])
 
 
 def _pixel(builder: Builder, arguments: Sequence[Value], p: int) -> Value:
@@ -93,12 +85,6 @@ def _pixel(builder: Builder, arguments: Sequence[Value], p: int) -> Value:
 def _weight(builder: Builder, weights: Value, p: int, lanes: int) -> Value:
     weight = emit.read(builder, builder.gep(weights, [emit.index(p * PLANE)]))
     return emit.broadcast(builder, weight, lanes)
-
-
-@intrinsic
-def prefetch_near(typing: Any, pointer: Type, offset: Type) -> Any:
-    """Starts to bring `pointer[offset]` into the first-level cache."""
-    return types.void(pointer, _INT), lambda _, builder, __, values: emit.prefetch(builder, *values)
 
 
 @intrinsic(prefer_literal=True)
@@ -126,35 +112,8 @@ def store_column(typing: Any, like: Type, lines: Type, x: Type, channel: Type, c
     return types.void(like, lines, _INT, _INT, column), lower
 
 
-def _merged(builder: Builder, registers: list[Value], size: int, group: int) -> list[Value]:
-    """Half as many registers. Each has the sums of neighbouring runs of `size` lanes: in every
-    `group` lanes, first those of one register, and then those of the next.
-
-    Repeated, this sums the lanes of each register in a third of the work of summing each alone.
-    """
-    width = registers[0].type.count
-    even = [
-        start + side * width + lane
-        for start in range(0, width, group)
-        for side in (0, 1)
-        for lane in range(group)
-        if lane // size % 2 == 0
-    ]
-    return [
-        builder.fadd(*[emit.shuffle(builder, a, b, [i + h for i in even]) for h in (0, size)])
-        for a, b in zip_longest(registers[::2], registers[1::2], fillvalue=registers[-1])
-    ]
-
-
-# The dot products of a column with a pixel take three steps, each of which gives a column of single
-# registers. A loop that takes each step on a different pixel never waits for a result.
-
-
-@intrinsic(prefer_literal=True)
-def no_products(typing: Any, like: Type, pixels: Type) -> Any:
-    """Zeros, for a first step that was not taken."""
-    zeros = ColumnType(like.real, pixels.literal_value, register_lanes(like.real.bitwidth // 8))
-    return zeros(like, pixels), lambda context, *_: context.get_value_type(zeros)(None)
+# The dot products of a column with a pixel take three steps, and pass tiles from one to the next.
+# A loop that takes each step on a different pixel never waits for a result.
 
 
 @intrinsic
@@ -167,10 +126,10 @@ def multiply(typing: Any, column: Type, pixel: Type) -> Any:
             total = builder.fmul(registers[0], own[0])
             for pair in zip(registers[1:], own[1:], strict=True):
                 total = emit.fma(builder, *pair, total)
-            products.append([total])
-        return _join(builder, products)
+            products.append(total)
+        return join(builder, products)
 
-    return ColumnType(column.real, column.pixels, column.lanes)(column, pixel), lower
+    return TileType(column.real, column.pixels)(column, pixel), lower
 
 
 @intrinsic
@@ -179,25 +138,19 @@ def fold(typing: Any, products: Type) -> Any:
     group = 128 // products.real.bitwidth
 
     def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> Value:
-        registers = [register for (register,) in products.split(builder, arguments[0])]
-        for _ in range(group.bit_length() - 1):
-            registers = _merged(builder, registers, 1, group)
-        return _join(builder, [[each] for each in registers])
+        registers = split(context, builder, arguments[0], products, products)
+        return join(builder, emit.sum_within_groups(builder, registers))
 
-    return ColumnType(products.real, -(-products.pixels // group), products.lanes)(products), lower
+    return TileType(products.real, -(-products.registers // group))(products), lower
 
 
 @intrinsic
 def put_dots(typing: Any, to: Type, folded: Type, adds: Type) -> Any:
     """`to[p] (+)=` the dot product of pixel `p`. It also writes up to `OVERRUN` elements beyond."""
-    group = 128 // folded.real.bitwidth
 
     def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> None:
-        target, count = arguments[0], group << (folded.pixels - 1).bit_length()
-        registers = [register for (register,) in folded.split(builder, arguments[1])]
-        for _ in range((folded.lanes // group).bit_length() - 1):
-            registers = _merged(builder, registers, group, folded.lanes)
-        sums = emit.shuffle(builder, registers[0], registers[0], range(count))
+        sums = emit.sum_groups(builder, split(context, builder, arguments[1], folded, folded))
+        target, count = arguments[0], sums.type.count
         with builder.if_else(arguments[2]) as (adding, setting):
             with adding:
                 total = builder.fadd(emit.read_raw(builder, target, count), sums)

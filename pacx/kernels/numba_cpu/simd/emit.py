@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from llvmlite import ir
@@ -46,6 +47,41 @@ def interleave(builder: Builder, left: Value, right: Value, group: int = 0) -> l
     width, group = left.type.count, group or 128 // bits(left.type.element)
     low = [i - i % group + i % group // 2 + i % 2 * width for i in range(width)]
     return [shuffle(builder, left, right, [i + half for i in low]) for half in (0, group // 2)]
+
+
+def _merged(builder: Builder, registers: list[Value], size: int, group: int) -> list[Value]:
+    """Half as many registers. Each has the sums of neighbouring runs of `size` lanes: in every
+    `group` lanes, first those of one register, and then those of the next."""
+    width = registers[0].type.count
+    even = [
+        start + side * width + lane
+        for start in range(0, width, group)
+        for side in (0, 1)
+        for lane in range(group)
+        if lane // size % 2 == 0
+    ]
+    return [
+        builder.fadd(*[shuffle(builder, a, b, [i + h for i in even]) for h in (0, size)])
+        for a, b in zip_longest(registers[::2], registers[1::2], fillvalue=registers[-1])
+    ]
+
+
+def sum_within_groups(builder: Builder, registers: list[Value]) -> list[Value]:
+    """The first of two steps that sum the lanes of each register, in a third of the work of summing
+    each alone. It merges the registers within each 128 bits, where shuffles are quickest."""
+    group = 128 // bits(registers[0].type.element)
+    for _ in range(group.bit_length() - 1):
+        registers = _merged(builder, registers, 1, group)
+    return registers
+
+
+def sum_groups(builder: Builder, registers: list[Value]) -> Value:
+    """The second step. Lane `i` of its vector is the sum of the first step's register `i`."""
+    lanes, group = registers[0].type.count, 128 // bits(registers[0].type.element)
+    count = group << (len(registers) - 1).bit_length()
+    for _ in range((lanes // group).bit_length() - 1):
+        registers = _merged(builder, registers, group, lanes)
+    return shuffle(builder, registers[0], registers[-1], range(count))
 
 
 def broadcast(builder: Builder, scalar: Value, count: int) -> Value:

@@ -42,9 +42,11 @@ def working_dtype(dtype: str) -> str:
     return "float32" if dtype in halves.ELEMENTS else dtype
 
 
-def returns(result: type[Result]) -> Callable[[Any], Callable[..., Result]]:
+def returns(
+    result: type[Result], prefer_literal: bool = False
+) -> Callable[[Any], Callable[..., Result]]:
     """Numba's `intrinsic`, with a result that type checkers know."""
-    return cast(Callable[[Any], Callable[..., Result]], intrinsic)
+    return cast(Callable[[Any], Callable[..., Result]], intrinsic(prefer_literal=prefer_literal))
 
 
 class InMemory(types.Type):

@@ -64,9 +64,15 @@ def prefetch_queued(typing: Any, queue: Type, groups: Type) -> Any:
     return types.void(queue, types.int64), lower
 
 
-@intrinsic
-def prefetch(typing: Any, pointer: Type, offset: Type) -> Any:
-    """Starts to bring `pointer[offset]` into the second-level cache."""
-    return types.void(pointer, types.int64), lambda context, builder, _, arguments: emit.prefetch(
-        builder, arguments[0], arguments[1], level=2
-    )
+def _prefetcher(level: int) -> Any:
+    @intrinsic
+    def prefetch(typing: Any, pointer: Type, offset: Type) -> Any:
+        return types.void(pointer, types.int64), lambda _, builder, __, values: emit.prefetch(
+            builder, values[0], values[1], level
+        )
+
+    return prefetch
+
+
+# These start to bring `pointer[offset]` into the second-level cache, and into the first.
+prefetch, prefetch_near = _prefetcher(2), _prefetcher(1)

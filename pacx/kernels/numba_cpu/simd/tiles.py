@@ -44,23 +44,23 @@ class TileType(types.Type):
 
 
 @register_model(TileType)
-class _TileModel(models.PrimitiveModel):
+class TileModel(models.PrimitiveModel):
     def __init__(self, manager: Any, tile: TileType) -> None:
         register = emit.register_type(manager.lookup(tile.real).get_value_type())
         super().__init__(manager, tile, ir.ArrayType(register, tile.registers))
 
 
-def _join(builder: Builder, registers: Sequence[Value]) -> Value:
+def join(builder: Builder, registers: Sequence[Value]) -> Value:
     tile = ir.Constant(ir.ArrayType(registers[0].type, len(registers)), ir.Undefined)
     for position, register in enumerate(registers):
         tile = builder.insert_value(tile, register, position)
     return tile
 
 
-def _split(context: Any, builder: Builder, value: Value, kind: Type, tile: Type) -> list[Value]:
-    """The registers of a tile, or of a number that stands for a tile of this type."""
+def split(context: Any, builder: Builder, value: Value, kind: Type, tile: Type) -> list[Value]:
+    """The registers of a tile of type `tile`. A number or a shorter tile is repeated to fill it."""
     if isinstance(kind, TileType):
-        return [builder.extract_value(value, position) for position in range(kind.registers)]
+        return [builder.extract_value(value, i % kind.registers) for i in range(tile.registers)]
     scalar = context.cast(builder, value, kind, tile.real)
     register = emit.broadcast(builder, scalar, emit.register_type(scalar.type).count)
     return [register for _ in range(tile.registers)]
@@ -75,13 +75,14 @@ def _lanewise(
         raise TypeError("tiles exist only in compiled code")
 
     def result(*kinds: Type) -> Type:
-        return next((kind for kind in kinds if isinstance(kind, TileType)), None)
+        tiles = [kind for kind in kinds if isinstance(kind, TileType)]
+        return max(tiles, key=lambda tile: tile.registers, default=None)
 
     def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> Value:
         tile = signature.return_type
         pairs = zip(arguments, signature.args, strict=True)
-        columns = zip(*(_split(context, builder, *pair, tile) for pair in pairs), strict=True)
-        return _join(builder, [operation(builder, *registers) for registers in columns])
+        columns = zip(*(split(context, builder, *pair, tile) for pair in pairs), strict=True)
+        return join(builder, [operation(builder, *registers) for registers in columns])
 
     function = function or placeholder
     typers = (lambda a: result(a), lambda a, b: result(a, b), lambda a, b, c: result(a, b, c))
@@ -115,8 +116,8 @@ def exp2(typing: Any, tile: Type) -> Any:
     """For arguments up to `max_exponent`."""
 
     def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> Value:
-        return _join(
-            builder, elementary.exp2(builder, _split(context, builder, arguments[0], tile, tile))
+        return join(
+            builder, elementary.exp2(builder, split(context, builder, arguments[0], tile, tile))
         )
 
     return tile(tile), lower
@@ -126,7 +127,7 @@ def _load(context: Any, builder: Builder, signature: Any, arguments: Sequence[Va
     start = builder.gep(arguments[-2], [arguments[-1]])
     width = emit.register_type(start.type.pointee).count
     places = [emit.index(i * width) for i in range(signature.return_type.registers)]
-    return _join(builder, [emit.load(builder, start, place) for place in places])
+    return join(builder, [emit.load(builder, start, place) for place in places])
 
 
 @returns(Tile)
@@ -146,7 +147,7 @@ def load_apart(typing: Any, first: Type, second: Type, third: Type, offset: Type
     """A tile of one register from each pointer."""
 
     def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> Value:
-        return _join(builder, [emit.load(builder, row, arguments[3]) for row in arguments[:3]])
+        return join(builder, [emit.load(builder, row, arguments[3]) for row in arguments[:3]])
 
     return TileType(first.real, 3)(first, second, third, types.int64), lower
 
@@ -157,7 +158,8 @@ def store(typing: Any, pointer: Type, offset: Type, tile: Type) -> Any:
 
     def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> None:
         start = builder.gep(arguments[0], [arguments[1]])
-        registers = _split(context, builder, arguments[2], tile, TileType(pointer.real))
+        kind = tile if isinstance(tile, TileType) else TileType(pointer.real)
+        registers = split(context, builder, arguments[2], tile, kind)
         for position, register in enumerate(registers):
             # Or `store(p, where(c, load(p), 0))` would become a slow store under a mask.
             whole = emit.opaque(builder, register)
@@ -170,8 +172,8 @@ def _splatter(registers: int) -> Callable[..., Tile]:
     @returns(Tile)
     def splat(typing: Any, like: Type, number: Type) -> Any:
         tile = TileType(like.real, registers)
-        return tile(like, number), lambda context, builder, _, arguments: _join(
-            builder, _split(context, builder, arguments[1], number, tile)
+        return tile(like, number), lambda context, builder, _, arguments: join(
+            builder, split(context, builder, arguments[1], number, tile)
         )
 
     return splat
@@ -192,7 +194,7 @@ def lanes_below(typing: Any, like: Type, count: Type) -> Any:
                 builder, builder.sub(arguments[1], emit.index(first)), kind.count
             )
             registers.append(builder.select(mask, emit.constant(kind, 1), emit.constant(kind, 0)))
-        return _join(builder, registers)
+        return join(builder, registers)
 
     return like(like, types.int64), lower
 
@@ -208,16 +210,9 @@ def pick(typing: Any, register: Type, indices: Type) -> Any:
         for lane in map(emit.index, range(whole.count)):  # LLVM makes one permutation of these
             value = builder.extract_element(values, builder.extract_element(picks, lane))
             picked = builder.insert_element(picked, value, lane)
-        return _join(builder, [picked])
+        return join(builder, [picked])
 
     return register(register, indices), lower
-
-
-def _add_halves(builder: Builder, vector: Value, lanes: int) -> Value:
-    while (half := vector.type.count // 2) >= lanes:
-        halves = [emit.shuffle(builder, vector, vector, range(a, a + half)) for a in (0, half)]
-        vector = builder.fadd(*halves)
-    return vector
 
 
 @returns(float)
@@ -225,38 +220,28 @@ def lane_sum(typing: Any, tile: Type) -> Any:
     """The sum of a tile's lanes, in a fixed order."""
 
     def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> Value:
-        total = reduce(builder.fadd, _split(context, builder, arguments[0], tile, tile))
-        return builder.extract_element(_add_halves(builder, total, 1), emit.index(0))
+        total = reduce(builder.fadd, split(context, builder, arguments[0], tile, tile))
+        while half := total.type.count // 2:
+            halves = [emit.shuffle(builder, total, total, range(a, a + half)) for a in (0, half)]
+            total = builder.fadd(*halves)
+        return builder.extract_element(total, emit.index(0))
 
     return tile.real(tile), lower
 
 
 @intrinsic
 def register_sums(typing: Any, first: Type, second: Type, third: Type, fourth: Type) -> Any:
-    """`sums[r][i]` is the sum of the lanes of register `r` of tile `i`.
-
-    Registers are merged as they are added, which takes half the work of summing each alone.
-    """
+    """`sums[r][i]` is the sum of the lanes of register `r` of tile `i`."""
     four = types.UniTuple(first.real, 4)
 
     def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> Value:
-        def sums(registers: list[Value]) -> Value:
-            width, group = registers[0].type.count, 128 // emit.bits(registers[0].type.element)
-            for _ in range(group.bit_length() - 1):
-                half = len(registers) // 2 if group == 4 else 1
-                starts = range(half) if group == 4 else (0, 2)
-                registers = [
-                    builder.fadd(*emit.interleave(builder, registers[i], registers[i + half]))
-                    for i in starts
-                ]
-            totals = [_add_halves(builder, register, min(width, group)) for register in registers]
-            found = [
-                builder.extract_element(t, emit.index(i)) for t in totals for i in range(group)
-            ]
-            return context.make_tuple(builder, four, found)
-
-        columns = zip(*(_split(context, builder, t, first, first) for t in arguments), strict=True)
-        return context.make_tuple(builder, signature.return_type, [sums([*c]) for c in columns])
+        rows = []
+        for r in range(first.registers):
+            registers = [builder.extract_value(tile, r) for tile in arguments]
+            sums = emit.sum_groups(builder, emit.sum_within_groups(builder, registers))
+            found = [builder.extract_element(sums, emit.index(i)) for i in range(4)]
+            rows.append(context.make_tuple(builder, four, found))
+        return context.make_tuple(builder, signature.return_type, rows)
 
     return types.UniTuple(four, first.registers)(first, second, third, fourth), lower
 
@@ -266,26 +251,12 @@ def is_zero(typing: Any, tile: Type) -> Any:
     """Whether every lane is."""
 
     def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> Value:
-        registers = _split(context, builder, arguments[0], tile, tile)
+        registers = split(context, builder, arguments[0], tile, tile)
         zero, bits = emit.constant(registers[0].type, 0), ir.IntType(registers[0].type.count)
         nonzero = reduce(builder.or_, [builder.fcmp_unordered("!=", r, zero) for r in registers])
         return builder.icmp_unsigned("==", builder.bitcast(nonzero, bits), bits(0))
 
     return types.boolean(tile), lower
-
-
-@intrinsic
-def keep_rolled(typing: Any) -> Any:
-    """Stops LLVM from unrolling the loop around it, which can spill if it uses every register.
-
-    Nor does it then move any load out of the loop, so read the records before it.
-    """
-
-    def lower(context: Any, builder: Builder, signature: Any, arguments: Sequence[Value]) -> None:
-        nothing = builder.asm(ir.FunctionType(emit.VOID, []), "", "", [], side_effect=True)
-        nothing.attributes.add("convergent")
-
-    return types.void(), lower
 
 
 def _dtype_constant(kind: Type, number: Callable[[Any], float]) -> Any:

@@ -34,12 +34,8 @@ class Method(ABC, Generic[Job]):
     unread: tuple[str, ...] = ()  # the call's images that its results do not depend on
 
     def __init__(self, problem: Problem, arrays: Mapping[str, Array], itemsize: int) -> None:
-        self.problem, self.arrays, self.itemsize, self.job = (
-            problem,
-            arrays,
-            itemsize,
-            self.record(),
-        )
+        self.problem, self.arrays, self.itemsize = problem, arrays, itemsize
+        self.job = self.record()
         self.lanes, self.register = tile_lanes(itemsize), register_lanes(itemsize)
         self.affinity = AFFINITIES[kind] if (kind := problem.options.affinity) else None
         self.backward = "y" not in arrays

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from math import prod
 
 from pacx.kernels.numba_cpu.affinity import AFFINITIES
 from pacx.kernels.numba_cpu.affinity.base import Routines
-from pacx.kernels.numba_cpu.jit import Routine
+from pacx.kernels.numba_cpu.jit import Routine, specialised
 from pacx.kernels.numba_cpu.job import Image
 from pacx.kernels.numba_cpu.ops import cell_products, pool, pool_cells
 from pacx.kernels.numba_cpu.pack import patches
@@ -21,8 +21,6 @@ from pacx.spec.problem import Problem
 FEWEST_CHANNELS = 12  # of a head, in x or in a dot product
 FEWEST_OUTPUTS = 2  # of a cell, on average
 WIDE_CELL = 0.75  # of a register: the outputs of such a cell's row fill the lanes of `dots`
-_SUMS = cell_products.sum_single, cell_products.sum_pair, cell_products.sum_triple
-_SPREADS = cell_products.spread_single, cell_products.spread_pair, cell_products.spread_triple
 
 
 def _scores_by_products(problem: Problem) -> bool:
@@ -71,20 +69,19 @@ class PoolCells(AdaptingMethod[patches.Cells]):
 
     def _dots(self) -> Routine:
         x = self.problem.geometry.axes[-1]
-        if x.output > self.register * x.input:
-            return cell_products.dots_of_long_runs
-        is_wide = x.output >= WIDE_CELL * self.register * x.input
-        return cell_products.dots_of_short_runs if is_wide else cell_products.dots
+        if x.output < WIDE_CELL * self.register * x.input:
+            return cell_products.dots
+        registers = 2 if x.output > self.register * x.input else 1
+        return specialised(cell_products.dots_of_runs, REGISTERS=registers)
 
-    def _set_widths(
-        self, record: patches.Widths, routines: Sequence[Routine], program: Program
-    ) -> None:
+    def _set_widths(self, record: patches.Widths, routine: Routine, program: Program) -> None:
         """Compiles only those that the channels need."""
         names = ("single", "pair", "triple")
         for depth in self.depths if self.backward else self.depths[:1]:
             registers = ceil_div(depth, self.register)
             for width in {min(registers, 3), (registers - 1) % 3 + 1}:
-                record.set(**{names[width - 1]: program.routine(routines[width - 1])})
+                variant = specialised(routine, REGISTERS=width)
+                record.set(**{names[width - 1]: program.routine(variant)})
 
     def has_channels_in_lanes(self, name: str) -> bool:
         name = name.removeprefix("grad_")
@@ -134,6 +131,6 @@ class PoolCells(AdaptingMethod[patches.Cells]):
             pitch=pitch,
             scores_by_products=self.by_products,
         )
-        self._set_widths(job.sums, _SUMS, program)
+        self._set_widths(job.sums, cell_products.sum_cell, program)
         if self.backward:
-            self._set_widths(job.spread, _SPREADS, program)
+            self._set_widths(job.spread, cell_products.spread_cell, program)

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from pacx.kernels.numba_cpu.affinity.base import Routines
-from pacx.kernels.numba_cpu.jit import specialised
+from pacx.kernels.numba_cpu.jit import Routine, specialised
 from pacx.kernels.numba_cpu.job import Parameter
 from pacx.kernels.numba_cpu.ops import chunks, pool, pool_logits
 from pacx.kernels.numba_cpu.planning.axes import Table
@@ -77,23 +77,20 @@ class Pool(Pooling[chunks.Chunked]):
         super().__init__(problem, arrays, itemsize)
         # Each of correlate's backward sweeps needs only one of the two products.
         wanted = {name for name in arrays if name.startswith("grad_")} - {"grad_y"}
-        self.apply = pool.pool_backward if self.backward else pool.pool
+        self.apply: Routine = pool.pool_backward if self.backward else pool.pool
         if wanted == {"grad_kernel"}:
             self.apply, self.unread = pool.pool_grad_kernel, ("kernel",)
         elif wanted == {"grad_x"} and problem.is_kernel_given:
-            self.apply, self.unread = pool.pool_grad_x, ("x",)
+            self.apply, self.unread = specialised(pool.pool_backward, READS_X=False), ("x",)
 
     @staticmethod
     def serves(problem: Problem, operands: Collection[str]) -> bool:
         return problem.options.operator == "pool"
 
     def routines(self) -> Routines:
+        routines = super().routines() | {"apply": self.apply}
         weighs = "weight" in self.arrays and not self.backward
-        return (
-            super().routines()
-            | {"apply": self.apply}
-            | ({"weigh": pool.weigh_kernel} if weighs else {})
-        )
+        return routines | ({"weigh": pool.weigh_kernel} if weighs else {})
 
 
 class PoolLogits(Pooling[pool_logits.Softmax]):

@@ -9,10 +9,7 @@ from pacx.kernels.numba_cpu.ops import pool
 from pacx.kernels.numba_cpu.ops import pool_many_channels as ops
 from pacx.kernels.numba_cpu.planning.blocking import Block, Cost
 from pacx.kernels.numba_cpu.planning.methods.adapting import AdaptingMethod
-from pacx.kernels.numba_cpu.planning.methods.base import (
-    is_stencil,
-    phase_taps,
-)
+from pacx.kernels.numba_cpu.planning.methods.base import is_stencil, phase_taps
 from pacx.kernels.numba_cpu.planning.program import Program, Region, round_up
 from pacx.kernels.numba_cpu.target import tile_lanes
 from pacx.kernels.stages import Array

@@ -82,7 +82,10 @@ KINDS = {
     ),
     "a stride and a mask": (masked(grouped((2, 8, 9, 20), 8, 8, 3, True, stride=2)), "float16"),
     "transposed": (UPSAMPLING, "float32"),
-    "attention": (attention((1, 16, 12, 20), (11, 3), dilation=(1, 2)), "float32"),
+    "attention": (
+        attention((1, 16, 13, 24), (11, 11), scale=np.array(0.4), dilation=(1, 2)),
+        "float32",
+    ),
 }
 
 

@@ -121,6 +121,11 @@ CASES = [
         capability=86,
         dtype="float16",
     ),
+    case(
+        "paired threads",
+        (1, 5, 11, 7),
+        {"kernel_size": (9, 13), "padding": (4, 6), "normalize": True, "affinity": LEARNED},
+    ),
     case("one pixel", (3, 1, 1, 1), {"kernel_size": 3, "padding": 1, "normalize": True}),
 ]
 

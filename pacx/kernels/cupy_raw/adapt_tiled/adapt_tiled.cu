@@ -19,6 +19,6 @@ RESIDENT_KERNEL(2) adapt_tiled(Tiles tiles, TiledGuide guide, Taps<Result> kerne
     const Pixel site = place.pixel(strip() * THREAD_SITES + i, own_column());
     if (!kernel.holds(site)) continue;
     UNROLL for (int t = 0; t < TAP_COUNT; ++t)
-      narrow(k[i][t], listed(kernel, place.item, head, tap_of(t), site));
+      narrow(k[i][t], listed<PRIVATE_STACKS>(kernel, place.item, head, tap_of(t), site));
   }
 }

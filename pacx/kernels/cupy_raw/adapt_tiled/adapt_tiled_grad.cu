@@ -22,7 +22,7 @@ constexpr bool GRAD_TERM = false;    // that of sigma or scale is wanted
 #endif
 
 using Tile = GuideTile<THREAD_SITES, !AS_CENTER>;
-constexpr int PIXELS = Tile::STRIP_ROWS * UP;
+constexpr int PIXELS = Tile::ROWS * UP, TAPS = WINDOW.y * Tile::COLUMNS;  // that a thread takes
 constexpr int PLANE_DEPTH = Tile::PLANE_DEPTH;
 // An asymmetric affinity sees f - z in one role if it is positive, and else in the other.
 constexpr int SIDES = ASYMMETRIC ? 2 : 1;
@@ -43,17 +43,21 @@ template <int AXIS, int COUNT> struct Lookups {
   Index offsets[COUNT];
   Word masks[COUNT];
 
-  DEVICE Lookups(const TiledGuide& guide, int p, bool is_center, Field tap_stride, Field stride) {
-    UNROLL for (int t = 0; t < COUNT; ++t) {
-      const int other = p + (t - COUNT / 2) * DILATION[1 + AXIS];
+  // For the taps from `first`. The first of PAIRED threads has the column that both take.
+  DEVICE Lookups(const TiledGuide& guide, int p, int first, bool is_center, Field tap_stride,
+                 Field stride) {
+    constexpr int SIZE = AXIS ? WINDOW.x : WINDOW.y;
+    UNROLL for (int j = 0; j < COUNT; ++j) {
+      const int t = first + j, other = p + (t - SIZE / 2) * DILATION[1 + AXIS];
       const int q = guide.output(AXIS, is_center ? p : other);
       const int i = guide.input(AXIS, is_center ? other : p);
       const Word has_q = all_bits_if_below(q, guide.outputs[AXIS]);
       const Word has_i = BORDER == ABSENT ? all_bits_if_below(i, guide.inputs[AXIS]) : ~0u;
       const int place = BY_INPUT ? i & has_i : q >> UP / 2 & has_q;
-      const int tap = listed_tap(AXIS, is_center ? t : COUNT - 1 - t, place, guide.outputs[AXIS]);
-      offsets[t] = tap * Index(tap_stride) + place * Index(stride);
-      masks[t] = has_q & has_i;
+      const int tap = listed_tap<PRIVATE_STACKS>(AXIS, is_center ? t : SIZE - 1 - t, place,
+                                                 guide.outputs[AXIS]);
+      offsets[j] = tap * Index(tap_stride) + place * Index(stride);
+      masks[j] = j == 0 && first > 0 ? 0 : has_q & has_i;
     }
   }
 };
@@ -65,21 +69,22 @@ template <class T> DEVICE float load_widened(const T* address) {
   return widen(value.get());
 }
 
-// Calls f(t, E) for each whole tap between a pixel of the thread and the pixel t around it, with
-// the first as the tap's center or else as its neighbour.
+// Calls f(t, E) for each whole tap between the thread's pixel `own`, at p, and the pixel t around
+// it, with the first as the tap's center or else as its neighbour.
 template <class F>
-DEVICE void for_each_slope(const Taps<const Stored>& slopes, const Tile& tile, Pixel own,
+DEVICE void for_each_slope(const Taps<const Stored>& slopes, const Tile& tile, Pixel own, Pixel p,
                            bool is_center, F f) {
-  const Pixel p = tile.pixel(own), first = is_center ? first_whole_tap(own) : Pixel{0, 0};
-  const Lookups<0, WINDOW.y> rows(tile.guide, p.y, is_center, slopes.tap_row, slopes.row);
-  const Lookups<1, WINDOW.x> columns(tile.guide, p.x, is_center, slopes.tap_column, slopes.column);
+  const Pixel first = is_center ? first_whole_tap(own) : Pixel{0, 0};
+  const Lookups<0, WINDOW.y> rows(tile.guide, p.y, 0, is_center, slopes.tap_row, slopes.row);
+  const Lookups<1, Tile::COLUMNS> columns(tile.guide, p.x, Tile::first_tap_column(), is_center,
+                                          slopes.tap_column, slopes.column);
   const Stored* head = &slopes(tile.item, tile.head, {0, 0}, {0, 0});
   const int step = is_center ? UP : 1;
   UNROLL for (int y = first.y; y < WINDOW.y; y += step)
-    UNROLL for (int x = first.x; x < WINDOW.x; x += step) {
+    UNROLL for (int x = first.x; x < Tile::COLUMNS; x += step) {
       const Stored* slope = plus(plus(head, rows.offsets[y]), columns.offsets[x]);
       const Word bits = __float_as_uint(load_widened(slope)) & rows.masks[y] & columns.masks[x];
-      f(y * WINDOW.x + x, __uint_as_float(bits));
+      f(y * Tile::COLUMNS + x, __uint_as_float(bits));
     }
 }
 
@@ -90,14 +95,14 @@ struct Sums {
 // If CAREFUL, a value that has no weight adds nothing, even if it is not finite.
 template <int N, bool CAREFUL>
 DEVICE Sums sum_pairs(const Tile& tile, char* buffer, int plane,
-                      const float (&s)[SIDES][PIXELS][TAP_COUNT], const float* scale) {
+                      const float (&s)[SIDES][PIXELS][TAPS], const float* scale) {
   Sums sums = {};
   tile.for_each_pair<N>(buffer, plane, [&](Pixel own, Pixel tap, int c, float f, float z) {
     const int i = own.y * UP + own.x;
     const bool has_role[] = {AS_CENTER && is_whole(own, tap), is_neighbour(own)};
     UNROLL for (int side = 0; side < SIDES; ++side) {
       if (ASYMMETRIC ? !has_role[side] : !has_role[0] && !has_role[1]) continue;
-      const float weight = s[side][i][tap.y * WINDOW.x + tap.x];
+      const float weight = s[side][i][tap.y * Tile::COLUMNS + tap.x];
       float e = IS_PRODUCT ? f : f - z;
       if ((ASYMMETRIC && (side ? e > 0 : e < 0)) || (CAREFUL && weight == 0)) e = 0;
       sums.pull[i][c] = fmaf(weight, e, sums.pull[i][c]);
@@ -117,18 +122,19 @@ RESIDENT_KERNEL(2) adapt_tiled_grad(Tiles tiles, TiledGuide guide, Taps<const St
   const Index n = place.item, head = place.share, first_channel = head * Index(guide.channels);
   const Pixel corner = {int(first_row) + place.corner.y * UP,
                         int(first_column) + place.corner.x * UP};
-  const bool is_below = strip() * THREAD_SITES >= place.rows_left;
+  const bool is_below = Tile::is_below(place);
   const Tile tile{guide, n, head, corner, is_below && !GRAD_TERM};
 
-  float s[SIDES][PIXELS][TAP_COUNT] = {}, spread[2] = {};
+  float s[SIDES][PIXELS][TAPS] = {}, spread[2] = {};
   if (!is_below) UNROLL for (int i = 0; i < PIXELS; ++i) {
-    const Pixel own = {i / UP, i % UP}, p = tile.pixel(own);
-    if (AS_CENTER) for_each_slope(slopes, tile, own, true, [&](int t, float slope) {
+    const Pixel own = {i / UP, i % UP}, p = tile.pixel({own.y - Tile::is_second(), own.x});
+    if (AS_CENTER) for_each_slope(slopes, tile, own, p, true, [&](int t, float slope) {
       s[0][i][t] = slope;
-      const float y = guide.offset(0, p.y, tap_of(t).y), x = guide.offset(1, p.x, tap_of(t).x);
+      const float y = guide.offset(0, p.y, t / Tile::COLUMNS);
+      const float x = guide.offset(1, p.x, t % Tile::COLUMNS + Tile::first_tap_column());
       if (SPATIAL) spread[0] += slope * (y * y), spread[1] += slope * (x * x);
     });
-    if (is_neighbour(own)) for_each_slope(slopes, tile, own, false, [&](int t, float slope) {
+    if (is_neighbour(own)) for_each_slope(slopes, tile, own, p, false, [&](int t, float slope) {
       s[SIDES - 1][i][t] += slope;
     });
   }
@@ -177,6 +183,10 @@ RESIDENT_KERNEL(2) adapt_tiled_grad(Tiles tiles, TiledGuide guide, Taps<const St
       const auto own = tile.own_values<PLANE_DEPTH>(buffer, plane, {i / UP, i % UP});
       UNROLL for (int c = 0; c < PLANE_DEPTH; ++c)
         by_scale += sums.pull[i][c] * if_weighted(sums.pull[i][c], own[c]);
+    }
+    if (Tile::PAIRED) UNROLL for (int c = 0; c < PLANE_DEPTH; ++c) {
+      const float first = sums.pull[0][c], second = sums.pull[PIXELS - 1][c];
+      sums.pull[0][c] = (Tile::is_second() ? second : first) + Tile::exchange(first, second);
     }
     UNROLL for (int x = 0; x < UP; ++x) {
       Packet<float, PLANE_DEPTH> values[Tile::STRIP_ROWS];

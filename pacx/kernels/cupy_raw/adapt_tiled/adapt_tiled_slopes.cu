@@ -33,12 +33,12 @@ RESIDENT_KERNEL(2) adapt_tiled_slopes(Tiles tiles, TiledGuide guide, Taps<const 
     const auto at = [&](Pixel tap) { return BY_INPUT ? taps.input(tap) : site; };
     float k[TAP_COUNT], grad[TAP_COUNT], gain = 1, weight = 0, total = 0;
     taps.for_each([&](int t, Pixel tap) {
-      if constexpr (IS_GIVEN) k[t] = widen(listed(kernel, n, head, tap, site));
+      if constexpr (IS_GIVEN) k[t] = widen(listed<PRIVATE_STACKS>(kernel, n, head, tap, site));
       else k[t] = distances[i][t];
     });
     if constexpr (!IS_GIVEN) gain = taps.weigh(k).gain;
     taps.for_each([&](int t, Pixel tap) {
-      grad[t] = taps.counts(tap) ? widen(listed(grads, n, head, tap, at(tap))) : 0;
+      grad[t] = taps.counts(tap) ? widen(listed<PRIVATE_STACKS>(grads, n, head, tap, at(tap))) : 0;
       weight += k[t], total += TIMES_KERNEL ? grad[t] : k[t] * grad[t];
     });
     // `weight` is 1 but for K's rounding, which dividing by it cancels.
@@ -55,7 +55,8 @@ RESIDENT_KERNEL(2) adapt_tiled_slopes(Tiles tiles, TiledGuide guide, Taps<const 
       }
       const bool is_rounding = SHIFTED && sizeof(Operand) == 4 && unless_whole(k[t]) < k[t];
       if (!taps.counts(tap) || is_rounding) slope = 0;
-      if (!BY_INPUT || taps.is_present(tap)) narrow(slope, listed(slopes, n, head, tap, at(tap)));
+      if (!BY_INPUT || taps.is_present(tap))
+        narrow(slope, listed<PRIVATE_STACKS>(slopes, n, head, tap, at(tap)));
       if (LOGITS && grad_logits.data) listed(grad_logits, n, head, tap, site) = slope;
     });
   });

@@ -91,7 +91,7 @@ class TunedGuide:
         problem, (rows, columns) = self.builder.problem, self.sites
         if by_input:
             rows, columns = self.geometry.input
-        if self.border != "shift":  # where the order of a stack's taps follows from its size
+        if self.border != "shift" or self.builder.stage.kind == "fused":  # see `listed`
             columns = pictures.rounded_up(columns, ROW_ALIGNMENT)
         shape = (problem.batch * problem.heads, self.geometry.taps, rows, columns)
         return self.builder.scratch(name, shape, dtype)
@@ -202,6 +202,7 @@ class TunedGuide:
             **picture_tiles.constants(self.geometry, self.border, problem.masked),
             **self.affinity.constants(),
             "TILE_WIDTH": block.width,
+            "PRIVATE_STACKS": builder.stage.kind == "fused",
             "UP": self.up,
             "PHASE": (0, *[axis.pad % self.up for axis in self.geometry.axes]),
             "CENTERED": problem.has_center,
@@ -247,6 +248,8 @@ class TunedGuide:
     def _block(self, sites: Shape, registers: int) -> GuideBlock:
         """A thread takes as many sites as its registers hold, since they share its loads."""
         width = picture_tiles.tile_width(sites[1], self.geometry.axes[1].dilation)
+        if self.geometry.taps > TAP_REGISTERS:
+            width = min(width, WARP // 2)  # so that a warp has two strips, to share their loads
         most = min(registers // self.geometry.taps, 4) // self.up
         for count in (4, 2, 1):
             strips = min(THREADS // width, min(width, 16) // count)

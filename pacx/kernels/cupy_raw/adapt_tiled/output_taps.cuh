@@ -3,6 +3,9 @@
 //
 //     K = A * M * gain at the taps that count, and zero at all others
 //
+// affinity.cuh weighs one tap at a time, in any precision. This has fewer instructions a tap: it
+// shares the spatial terms of rows and columns, and shifts only a softmax that needs it.
+//
 // Positions are pixels of the guide. A site is UP x UP of them, and meets each tap once: at the
 // pixel for which that tap is whole.
 #pragma once

@@ -44,7 +44,7 @@ template <class T> struct Picture {
   }
 };
 
-// An array (N, H, tap y, tap x, y, x) with any strides.
+// An array (N, H, tap y, tap x, y, x) with any strides. Unlike a `Stack`, it knows its size.
 template <class T> struct Taps {
   T* data;
   Field item, head, tap_row, tap_column, row, column, rows, columns;

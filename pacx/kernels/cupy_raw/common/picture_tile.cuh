@@ -10,6 +10,7 @@
 #ifndef PLANNED
 constexpr int TILE_WIDTH = 32;  // or 16 or 8, for a narrow picture
 constexpr bool MASKED = false;
+constexpr bool PRIVATE_STACKS = false;  // only the kernels of this stage meet K and the slopes
 #endif
 
 constexpr int STRIPS = THREADS / TILE_WIDTH;
@@ -68,18 +69,20 @@ template <class T> DEVICE Pixel through_border(const Picture<T>& picture, Pixel 
   return {through_border(0, p.y, picture.rows), through_border(1, p.x, picture.columns)};
 }
 
-// Kernels count an output's taps in the window that stays. Arrays list them in the one that moves.
-DEVICE int listed_tap(int axis, int t, int output, Field size) {
-  if (BORDER != SHIFT) return t;
+// Kernels count an output's taps in the window that stays. Arrays list them in the one that moves,
+// which scatters a warp's accesses near an edge. So a PRIVATE array keeps the kernels' order.
+template <bool PRIVATE = false> DEVICE int listed_tap(int axis, int t, int output, Field size) {
+  if (BORDER != SHIFT || PRIVATE) return t;
   const int window = WINDOW[1 + axis], step = DILATION[1 + axis], pad = (window - 1) * step / 2;
   const int before = max(pad - output, 0), beyond = max(output + pad - (int(size) - 1), 0);
   const int moved = t - covering(before, step) + covering(beyond, step);
   return moved < 0 ? moved + window : moved < window ? moved : moved - window;
 }
 
-template <class T>
+template <bool PRIVATE = false, class T>
 DEVICE T& listed(const Taps<T>& stack, Index n, Index head, Pixel tap, Pixel q) {
-  const int y = listed_tap(0, tap.y, q.y, stack.rows), x = listed_tap(1, tap.x, q.x, stack.columns);
+  const int y = listed_tap<PRIVATE>(0, tap.y, q.y, stack.rows);
+  const int x = listed_tap<PRIVATE>(1, tap.x, q.x, stack.columns);
   return stack(n, head, {y, x}, q);
 }
 

@@ -51,10 +51,10 @@ def needs_border(builder: Builder) -> Needs:
 
 
 def tile_width(columns: int, dilation: int) -> int:
-    """A warp's width, unless that leaves a quarter of the lanes or more with no pixel."""
+    """A warp's width, unless that leaves a sixth of the lanes or more with no pixel."""
     if columns <= 16:
         return 8 if columns <= 8 else 16
-    return 16 if 32 < columns <= 48 and dilation == 1 else WARP
+    return 16 if ceil_div(columns, 16) in (3, 5) and dilation == 1 else WARP
 
 
 def shared_room(builder: Builder, threads: int) -> int:

@@ -23,9 +23,9 @@ VALUE_REGISTERS = 200  # of a thread, for sums and their factors
 LONGEST_LOOP = 2800  # instructions, so that they stay in the instruction cache
 TALLEST_PATCH = 64  # a thread keeps a bit of the mask for each row
 MOST_TAP_ROWS, MOST_WARPS = 16, 8  # of a part of the window
-# A thread's instructions to load a value of K, to copy a piece of a patch, to copy a value of W,
-# and to meet one more cache line.
-KERNEL_LOAD, PATCH_COPY, FILTER_COPY, CACHE_LINE = 4, 6, 20, 128
+# In a thread's instructions, what it costs to load a value of K, to copy a piece of a patch, to
+# copy a value of W, and to meet one more cache line.
+KERNEL_LOAD, PATCH_COPY, FILTER_COPY, CACHE_LINE = 8, 6, 20, 128
 
 
 class Block(NamedTuple):

@@ -156,7 +156,8 @@ struct TapColumn {
     const Point own_tap = {part.first.z, part.first.y + y, part.first.x + x};
     const Point t = per_axis([&](int a) {
       const int tap = ADJOINT ? WINDOW[a] - 1 - own_tap[a] : own_tap[a];
-      return (a ? listed_tap(a - 1, tap, q[a] + (a == 1) * down, outputs[a]) : tap) / PACKING[a];
+      const int output = q[a] + (a == 1) * down;
+      return (a ? listed_tap<PRIVATE_STACKS>(a - 1, tap, output, outputs[a]) : tap) / PACKING[a];
     });
     T* top = stack.data + (place.item * stack.item + place.head * stack.head) +
              (q.z * stack.stride[0] + q.y * stack.stride[1] + q.x * stack.stride[2]) +

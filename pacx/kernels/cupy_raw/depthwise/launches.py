@@ -114,6 +114,7 @@ class Launches:
             **own,
             "BORDER": BORDERS.index(geometry.border),
             "MASKED": bool(self.mask.array),
+            "PRIVATE_STACKS": builder.stage.kind == "fused",
             "TILE_WIDTH": work.width,
             "ROW_LEAD": work.row_lead,
             "PART": (1, block.tap_rows, block.tap_columns),

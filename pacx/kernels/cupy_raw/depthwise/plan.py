@@ -65,11 +65,14 @@ def plan(builder: Builder) -> None:
         return
     if builder.wanted <= {"x", "weight", "bias"}:
         launches.gradients(kernel, ABSENT)
-    elif guide and made:
-        # K's last reader replaces it by the slopes.
-        slopes = guide.stack("slopes", "float32") if guide.needs_kernel_again else made
-        launches.gradients(kernel, _stack_view(builder, slopes), not guide.takes_plain_gradient)
-        guide.backward(slopes, kernel=made)
+    elif guide and guide.needs_kernel_again:
+        slopes = guide.stack("slopes", "float32")
+        launches.gradients(kernel, _stack_view(builder, slopes))
+        guide.make_slopes(slopes, slopes, made)
+        guide.gather(slopes)
+    elif guide and made:  # K's last reader replaces it by the slopes
+        launches.gradients(kernel, kernel, not guide.takes_plain_gradient)
+        guide.backward(made)
     else:
         launches.gradients(kernel, builder.view("grad_kernel"))
 

@@ -26,7 +26,8 @@ template <int AXIS, int COUNT> struct TapOffsets {
       const int source = p + t * DILATION[1 + AXIS] - PAD[1 + AXIS];
       is_present[t] = below(p, owns) & ((!ADJOINT && BORDER != ABSENT) || below(source, sources));
       const int q = !is_present[t] ? 0 : ADJOINT ? source : p;
-      const int tap = listed_tap(AXIS, ADJOINT ? COUNT - 1 - t : t, q, ADJOINT ? sources : owns);
+      const int tap = listed_tap<PRIVATE_STACKS>(AXIS, ADJOINT ? COUNT - 1 - t : t, q,
+                                                 ADJOINT ? sources : owns);
       offsets[t] = tap * Index(tap_stride) + q * Index(stride);
     }
   }

@@ -104,7 +104,7 @@ KERNEL pool_many_channels_grad(Tiles tiles, Field channels, Picture<const float>
     UNROLL for (int t = 0; t < TAP_COUNT; ++t) {
       const Pixel tap = tap_of(t);
       const float match = has_tap(x, q, tap) ? matches(tap, row, own_column()) : 0;
-      k[t] = SLOPES || GRAD_WEIGHT ? listed(kernel, n, head, tap, q) : 1;
+      k[t] = SLOPES || GRAD_WEIGHT ? listed<PRIVATE_STACKS>(kernel, n, head, tap, q) : 1;
       if (GRAD_WEIGHT && has_tap(x, q, tap)) by_weight[t] = fmaf(k[t], match, by_weight[t]);
       grad[t] = WEIGHTED ? match * weight[t] : match;
       if (NORMALIZE) mean = fmaf(k[t], grad[t], mean);
@@ -114,7 +114,7 @@ KERNEL pool_many_channels_grad(Tiles tiles, Field channels, Picture<const float>
       const float share = unless_whole(k[t]), centered = grad[t] - mean;
       const float slope = share * (MASKED || LOGITS ? if_weighted(share, centered) : centered);
       const float value = SLOPES ? slope : grad[t];
-      listed(result, n, head, tap_of(t), q) = value;
+      listed<PRIVATE_STACKS>(result, n, head, tap_of(t), q) = value;
       if (LOGITS) listed(grad_logits, n, head, tap_of(t), q) = value;
     }
   }

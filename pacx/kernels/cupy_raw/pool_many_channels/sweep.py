@@ -242,6 +242,7 @@ class Sweep:
         constants = {
             **own,
             **picture_tiles.constants(self.geometry, self.geometry.border, bool(self.mask)),
+            "PRIVATE_STACKS": self.builder.stage.kind == "fused",
             "PAD": (0, *self.pad),
             "TILE_WIDTH": self.width,
             "TILE_ROWS": block.rows,

@@ -56,7 +56,7 @@ def test_a_damaged_cache_is_compiled_again(filled, tmp_path, suffix, damage):
 
 def test_a_routine_is_stale_once_anything_that_it_imports_changes():
     names = {name.rpartition(".")[2] for name in disk_cache._dependencies(conv.__name__)}
-    assert {"conv", "adapt", "transpose", "product", "emit", "job", "pipeline"} <= names
+    assert {"conv", "adapt", "transpose", "product", "emit", "job"} <= names
     assert "blocking" not in names
 
 

@@ -22,7 +22,6 @@ from numba import cfunc, config, njit, types
 from numba.extending import is_jitted, lower_builtin, type_callable
 
 from pacx.kernels.disk_cache import digest, load_or_compile
-from pacx.kernels.numba_cpu.pipeline import RoutineCompiler
 from pacx.kernels.numba_cpu.simd import emit
 from pacx.kernels.numba_cpu.simd.pointers import Stored, working_dtype
 from pacx.kernels.numba_cpu.simd.records import can_pass, numba_type
@@ -167,7 +166,7 @@ def compiled(routine: Routine, dtype: str) -> Any:
     signature = _signature(routine, dtype)
     symbol, seconds = _symbol(routine, signature), 0.0
     name = f"{symbol}_{digest(_CPU, routine.__module__, __name__)}"
-    as_cfunc = partial(cfunc, signature, error_model="numpy", pipeline_class=RoutineCompiler)
+    as_cfunc = partial(cfunc, signature, error_model="numpy")
     with undisturbed(), _jit_enabled(), _collecting_no_garbage():
         if symbol not in _LOADED:
             began = perf_counter()

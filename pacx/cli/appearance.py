@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pacx.cli.files import Array, Picture
+from pacx.cli.files import Array, Picture, colours
 
 FEW_VALUES, SOME_VALUES = 16, 64
 
@@ -38,6 +38,7 @@ class Texture(NamedTuple):
 
 def appearance_of(picture: Picture, valid: Array) -> Appearance:
     """Only whole numbers and colours that were stored exactly can be classes."""
+    picture = colours.grey_if_equal(picture)
     is_grey = picture.channels == 1 and not picture.is_transparent
     codes = picture.pixels()[..., 0] if is_grey else _colour_codes(picture.samples())
     if picture.metadata.is_lossy or codes is None:

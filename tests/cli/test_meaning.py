@@ -224,6 +224,17 @@ def test_a_probability_saved_in_three_equal_channels_is_one(typed):
     assert_array_equal(load("c.png"), load("b.png"))
 
 
+@pytest.mark.parametrize(
+    "grey",
+    [np.uint8(255) * (SMALL == 15), np.uint16(800 + np.arange(16) // 4 + 900 * (SMALL == 15))],
+    ids=["a mask", "gentle planes"],
+)
+def test_grey_saved_in_three_equal_channels_is_no_more_labels_than_in_one(summary, grey):
+    for values in (grey, np.dstack([grey] * 3)):
+        save("a.png", values)
+        assert "labels" not in summary("upsample a.png photo.png -o b.png")
+
+
 def test_a_nifti_file_may_say_that_it_holds_labels(summary):
     image = nibabel.Nifti1Image(DEPTH.T, np.eye(4))
     image.header.set_intent("label")

@@ -87,7 +87,7 @@ def _marked(work: Work, result: Result) -> Picture:
     elif marker is not None and is_tagged and is_named:
         picture = picture.with_metadata(nodata=float(marker[0]))
     if marker is None:
-        if not filled.all():  # in the margin of a window, where `check` cannot be certain
+        if not filled.all():  # how far `refine` and `--approximate` reach shows only now
             raise _unmarked(work)
         return picture
     if pixels.dtype.kind in "iu":  # a mean that happens to be the marker takes the next number

@@ -85,11 +85,10 @@ class Work(ABC):
         if self.valid.all() or self.known.all():
             return False
         operation, reached = self.job(self.given, self.known).operation, self._by_slices(self.known)
-        operation = getattr(operation, "from_points", operation)  # which fills a blend's holes
         for axis, length in enumerate(operation.shape):
             from_end = axis - len(operation.shape)
             lines = np.moveaxis(reached, from_end, 0)
-            spans = [operation.windows(axis, slice(at, at + 1))[0] for at in range(length)]
+            spans = [operation.fills_from(axis, pixel) for pixel in range(length)]
             reached = np.stack([lines[span].any(axis=0) for span in spans], from_end)
         return not self.without_holes(self._by_slices(reached)).all()
 

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from skimage import data
 
-from pacx.image import bilateral_filter, upsample
+from pacx.image import bilateral_filter, denoise, upsample
 from pacx.image.job import Job
 from tests.cli.pictures import DEPTH, PHOTO, SMALL, TRUTH, load, save
 from tests.image.scenes import noise
@@ -165,12 +165,33 @@ def test_integer_holes_that_stay_need_a_marker(summary, refused, values):
 
 
 @pytest.mark.parametrize(
-    "line", ["filter a.npy", "denoise a.npy", "upsample a.npy guide.npy", "filter a.npy --labels"]
+    ("line", "guide_size", "options"),
+    [
+        ("filter a.npy", None, {}),
+        ("filter a.npy --guide guide.npy", (8, 24), {}),
+        ("filter a.npy --guide guide.npy --labels", (8, 24), {}),
+        ("denoise a.npy", None, {}),
+        ("upsample a.npy guide.npy", (32, 96), {}),
+        ("upsample a.npy guide.npy --labels", (20, 60), {"sampling": "point"}),
+        ("upsample a.npy guide.npy --sampling area", (20, 60), {"sampling": "area"}),
+    ],
 )
-def test_holes_that_cannot_be_marked_are_refused_before_the_work(refused, monkeypatch, line):
-    save("a.npy", np.int16(noise(8, 96) * 900))
-    save("guide.npy", noise(16, 192))
-    save("mask.npy", np.broadcast_to(np.arange(96) < (90 if "upsample" in line else 9), (8, 96)))
+@pytest.mark.parametrize("side", [1, -1], ids=["left", "right"])
+def test_a_hole_one_pixel_too_wide_to_fill_is_refused_before_the_work(
+    typed, refused, monkeypatch, line, guide_size, options, side
+):
+    values, guide = noise(8, 24), guide_size and noise(*guide_size)
+    function = {"f": bilateral_filter, "d": denoise, "u": upsample}[line[0]]
+    masks = [np.broadcast_to(np.arange(24) >= width, (8, 24))[:, ::side] for width in range(1, 9)]
+    arrays = [values, guide] if guide_size else [values]
+    too_wide = next(
+        i for i, mask in enumerate(masks) if np.isnan(function(*arrays, mask=mask, **options)).any()
+    )
+    save("a.npy", np.int16(values * 900))
+    save("guide.npy", arrays[-1])
+    save("mask.npy", masks[too_wide - 1])
+    typed(f"{line} --mask mask.npy -o b.npy")
+    save("mask.npy", masks[too_wide])
     monkeypatch.delattr(Job, "run_in_pieces")
     assert "--invalid" in refused(f"{line} --mask mask.npy -o b.npy")
 

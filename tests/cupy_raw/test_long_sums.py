@@ -10,6 +10,7 @@ from benchmarks.cuda_offline import plan_call, shaped
 from pacx.kernels.cupy_raw.plan.variant import Sample
 from pacx.kernels.cupy_raw.pool_large_cells import plan as pool_large_cells
 from pacx.kernels.cupy_raw.staged_conv import plan as staged_conv
+from pacx.kernels.cupy_raw.staged_conv.convolution import MULTIPROCESSORS
 from tests.cupy_raw.variants import check, ragged
 
 exhaustive = pytest.mark.exhaustive
@@ -40,7 +41,7 @@ def test_a_weights_gradient_is_right_in_several_runs():
     sample = ragged(staged_conv.VARIANT.samples[0], (16, 0))
     with (
         mock.patch.object(staged_conv, "RUN_PRODUCTS", 1),
-        mock.patch.dict(staged_conv.MULTIPROCESSORS, {90: 1}),
+        mock.patch.dict(MULTIPROCESSORS, {90: 1}),
     ):
         found = check(staged_conv.VARIANT, sample, "bfloat16", "machine", wrt=("weight", "bias"))
     assert len(weight_launches(found.schedules[1])) > 1

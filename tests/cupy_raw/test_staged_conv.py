@@ -9,7 +9,8 @@ import pacx
 from benchmarks.cuda_offline import compile_kernel, plan_call, shaped
 from pacx.kernels.cupy_raw.plan.schedule import GpuTarget
 from pacx.kernels.cupy_raw.plan.variant import Sample
-from pacx.kernels.cupy_raw.staged_conv.plan import MULTIPROCESSORS, VARIANT
+from pacx.kernels.cupy_raw.staged_conv.convolution import MULTIPROCESSORS
+from pacx.kernels.cupy_raw.staged_conv.plan import VARIANT
 from pacx.spec.geometry import Axis
 from tests.cupy_raw.host.runner import LaunchError
 from tests.cupy_raw.test_sanitizers import sanitized
@@ -54,6 +55,7 @@ DENSE, TRANSPOSED, *_ = VARIANT.samples
 GIVEN = layer((2, 9, 30, 41), 9, 0, 3, dilation=4, shared=True, **LAST)
 SMALL = layer((1, 17, 11, 37), 8, 2, 3)
 LEARNED = pacx.Gaussian(np.linspace(0.7, 1.6, 5))
+FIXED = pacx.Gaussian((0.7, 0.9, 1.1, 1.3, 1.6))
 SPATIAL = pacx.Gaussian(np.array(1.3), np.array([1.5, 2.5]))
 LAYERS = {
     "dense": (DENSE, "bfloat16"),
@@ -99,6 +101,14 @@ LAYERS = {
     "small maps": (layer((11, 96, 7, 7), 80, 8, 3), "float16"),
     "small maps, channels last": (layer((9, 72, 6, 7), 24, 0, 3, heads=2, **LAST), "tf32"),
     "a volume": (layer((1, 24, 4, 9, 24), 16, 2, 3, masked=True), "float16"),
+    "a plain volume": (
+        layer((2, 8, 5, 9, 21), 8, 5, (3, 5, 3), affinity=FIXED, dilation=(2, 1, 2)),
+        "bfloat16",
+    ),
+    "a plain strided volume": (
+        layer((1, 72, 7, 14, 27), 8, 8, 3, stride=(3, 2, 2), padding=(1, 0, 1), **LAST),
+        "float16",
+    ),
     "a strided volume": (layer((3, 72, 5, 13, 15), 12, 0, 3, stride=2, **LAST), "float16"),
     "a transposed volume": (layer((1, 12, 3, 7, 16), 9, 2, 3, up=2, output_padding=1), "tf32"),
     "a dilated volume": (layer((1, 8, 5, 16, 17), 8, 0, (3, 1, 3), heads=2, dilation=2), "float16"),
@@ -154,7 +164,9 @@ def test_a_layer_is_right_in_an_offset_view(name):
 
 
 @exhaustive
-@pytest.mark.parametrize("name", ["wide", "heads across groups", "a volume"])
+@pytest.mark.parametrize(
+    "name", ["wide", "heads across groups", "a volume", "a plain strided volume"]
+)
 def test_a_layer_is_right_where_blocks_share_out_its_channels(name):
     check_layer(name, "machine", multiprocessors=132)
 
@@ -200,9 +212,22 @@ def test_a_gradient_is_right_without_the_others(wanted):
     check_layer("dense", "machine", wrt=wanted)
 
 
+def test_a_plain_gaussian_stores_no_float32_k_even_in_one_huge_volume():
+    for plan in plans(layer((1, 16, 192, 192, 192), 16, 2, 3)):
+        assert plan.variant == VARIANT.name
+        assert plan.scratch["scratch kernel"] == 2 * 27 * 192**3
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("operand", ["x", "guide"])
-@pytest.mark.parametrize("name", usual("dense", "transposed")[:2])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "dense",
+        pytest.param("transposed", marks=exhaustive),
+        pytest.param("strided", marks=exhaustive),
+    ],
+)
 def test_what_is_not_finite_reaches_what_it_reaches_in_the_reference(name, operand, value):
     def edit(arguments):
         arguments[operand][0, 1, 4, 16] = arguments[operand][0, 0, -1, -1] = value
@@ -340,7 +365,7 @@ def test_every_card_has_room_for_the_usual_layers(capability, window, precision)
     [
         ({}, "float32", 90),
         ({}, "float64", 90),
-        ({}, "float16", 75),
+        ({}, "bfloat16", 75),
         (
             {"shapes": {"x": (1, 17, 2, 2), "guide": (1, 2, 2, 2)}, "options": {"padding": 1}},
             "float16",
@@ -365,7 +390,11 @@ def test_a_block_of_four_warps_compiles_with_no_warning():
 
 
 @exhaustive
-@pytest.mark.parametrize("capability", [80, 86, 120])
-def test_other_cards_compile_it(capability):
-    for launch in launches(DENSE, "bfloat16" if capability > 80 else "tf32", capability):
+@pytest.mark.parametrize(
+    ("capability", "precision"),
+    [(75, "float16"), (80, "tf32"), (86, "bfloat16"), (120, "bfloat16")],
+)
+def test_other_cards_compile_it(capability, precision):
+    for launch in launches(DENSE, precision, capability):
+        assert launch.variant == VARIANT.name
         assert "warning" not in compile_kernel(launch.kernel, capability).log

@@ -30,6 +30,7 @@ ON_SM_75 = {
     "pool_many_channels",
     "pool_tiled_cells",
     "pool_transposed",
+    "staged_conv",
 }
 SMALL = Sample("pool", {"x": (1, 2, 3, 5), "guide": (1, 2, 3, 5)}, {"kernel_size": 3})
 

@@ -3,6 +3,7 @@
 // One mma takes a strip of 16 pixels, and gives a fragment of 8 channels: one vector of a 16-bit
 // type, or two of float32. A lane is 4 * g + q, as in primitives.cuh.
 #pragma once
+#include "kernel_arrays.cuh"
 #include "slabs.cuh"
 
 constexpr bool TF32 = SAME<Operand, Tf32>;
@@ -24,11 +25,6 @@ template <class T = Operand> DEVICE Word scaled(Word bits, Word factor) {
     return round_to_tf32(__uint_as_float(bits) * __uint_as_float(factor));
   else
     return multiply_pairs<T>(bits, factor);
-}
-
-template <class T> DEVICE float value_in(const Word* words, int index) {
-  if constexpr (sizeof(T) == 4) return __uint_as_float(words[index]);
-  else return widen_half<T>(words[index / 2], index % 2);
 }
 
 // Some vectors of a strip of pixels. Word [v][h] is word q of vector v, of pixel g + 8h.

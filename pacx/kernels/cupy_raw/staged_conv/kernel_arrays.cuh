@@ -3,6 +3,14 @@
 #pragma once
 #include "lattice.cuh"
 
+DEVICE Word load_bits(const Stored* from) {
+  return sizeof(Stored) == 4 ? load_global<Word>(from) : load_16_bits(from);
+}
+template <class T> DEVICE float value_in(const Word* words, int index) {
+  if constexpr (sizeof(T) == 4) return __uint_as_float(words[index]);
+  else return widen_half<T>(words[index / 2], index % 2);
+}
+
 // The taps that a block holds at a time: one depth of the window, for a head and a slice of y.
 struct WindowSlice {
   int head, slice, depth;

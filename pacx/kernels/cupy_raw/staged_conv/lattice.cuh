@@ -103,9 +103,9 @@ struct RowPhase {
   }
 };
 
-struct Blocks {
-  Field batch, slices;
-  Field down, across;  // in one slice
+// How many sites an array has, or how many blocks cover them.
+struct Extent {
+  Field batch, slices, rows, columns;
 };
 
 // Which items, slice and sites a block has. Blocks that interleave have adjacent numbers.
@@ -113,14 +113,14 @@ struct Block {
   int item, items, slice;
   Pixel corner;
 
-  DEVICE Block(const Blocks& blocks, unsigned number) {
+  DEVICE Block(const Extent& blocks, unsigned number) {
     constexpr unsigned RUNS = COLUMN_RESIDUES, RESIDUES = DILATION.y;
     const auto take = [&](unsigned radix) {
       const unsigned digit = number % radix;
       number /= radix;
       return digit;
     };
-    const unsigned across = take(blocks.across), down = take(blocks.down);
+    const unsigned across = take(blocks.columns), down = take(blocks.rows);
     slice = VOLUME ? take(blocks.slices) : 0;
     item = number * BLOCK_ITEMS;
     items = BLOCK_ITEMS > 1 ? int(blocks.batch) - item : 1;

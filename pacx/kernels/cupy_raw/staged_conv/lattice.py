@@ -86,7 +86,7 @@ class Lattice(NamedTuple):
         return Patch(access, self.items * rows, columns * factor, factor, spacing)
 
     def blocks(self, size: Shape) -> Shape:
-        """The `Blocks` that cover a batch of sites, `(N, slices, rows, columns)`."""
+        """The blocks that cover a batch of sites, `(N, slices, rows, columns)`."""
         residues, runs = self.axes[1].dilation, self.axes[2].dilation // self.run
         rows, spans = size[2], ceil_div(size[3], self.columns // self.items * runs)
         if self.rank == 1:

@@ -3,39 +3,33 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from functools import cached_property
-from math import gcd, prod
+from math import prod
 
-from pacx.kernels.cupy_raw.adapt_tiled.guide import TunedGuide
-from pacx.kernels.cupy_raw.common import affinity
-from pacx.kernels.cupy_raw.common.picture_tiles import ROW_ALIGNMENT, folded_afterwards
-from pacx.kernels.cupy_raw.common.pictures import OLDEST_CAPABILITY, rounded_up
+from pacx.kernels.cupy_raw.common import affinity, picture_tiles
+from pacx.kernels.cupy_raw.common.pictures import rounded_up
 from pacx.kernels.cupy_raw.general.conv import MAX_COPY_ELEMENTS, operand_type
 from pacx.kernels.cupy_raw.plan.arguments import ABSENT, NamedLayout, View, lift, pointer
-from pacx.kernels.cupy_raw.plan.builder import MAX_32_BIT_SIZE, Builder
+from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.schedule import THREADS, WARP, Argument, Constants, ceil_div
 from pacx.kernels.cupy_raw.plan.variant import Needs, Variant, needs_float32
 from pacx.kernels.cupy_raw.staged_conv import tilings
-from pacx.kernels.cupy_raw.staged_conv.lattice import BY_ROWS, FRAGMENT_CHANNELS, Access, Lattice
+from pacx.kernels.cupy_raw.staged_conv.convolution import Convolution
+from pacx.kernels.cupy_raw.staged_conv.lattice import FRAGMENT_CHANNELS, Access, Lattice
 from pacx.kernels.cupy_raw.staged_conv.samples import SAMPLES
-from pacx.kernels.cupy_raw.staged_conv.tilings import Layer, Tiling
+from pacx.kernels.cupy_raw.staged_conv.tilings import Tiling
 from pacx.kernels.cupy_raw.support.plan import grad_bias
-from pacx.spec.geometry import BORDERS, Axis, Shape
+from pacx.spec.geometry import Axis, Shape
 
 LARGEST_DILATION = 1024
 LARGEST_WINDOW = 16  # the weight's gradient has a warp for each column of taps
+MOST_GUIDES = 16  # channels, where each tap reads them from global memory
 RUN_PRODUCTS = 4096  # in one sum on tensor cores, which then drifts by about 1e-4 at most
 FEW_COPIES = 8  # of the weight's gradient: see sum_weight_copies.cu
-PATCH_ROWS = 32  # no patch has more
-# Blocks that are emptier than this lose to the general kernels, which fill theirs from the batch.
-LEAST_FILL = {1: 0.5, 2: 0.125, 3: 0.125}  # by the number of axes
-# Of the largest card of each kind. No device is asked, so that bits depend only on the kind.
-MULTIPROCESSORS = {75: 72, 80: 108, 86: 84, 89: 142, 90: 132, 100: 148, 120: 170}
 
 
 def needs(builder: Builder) -> Needs:
     problem, geometry = builder.problem, builder.problem.geometry
-    yield from needs_float32(builder, OLDEST_CAPABILITY)
+    yield from needs_float32(builder, picture_tiles.OLDEST_CAPABILITY)
     yield operand_type(builder) != builder.real, "a half type, or TF32"
     axes = geometry.axes[-2:]
     if geometry.border != "absent":
@@ -45,11 +39,13 @@ def needs(builder: Builder) -> Needs:
     yield all(map(_serves_axis, axes)), "a stride of at most 4 and the window, with no dilation"
     head_channels = problem.in_channels // problem.heads
     yield problem.heads == 1 or head_channels >= 4, "4 channels a head or more"  # each reads K anew
-    if "kernel" not in builder.arrays:
-        is_met = builder.rank == 2 and all(axis.stride == 1 for axis in axes)
-        yield is_met, "two axes and no stride, or else a stored K"
-        yield from TunedGuide.needs(builder)
-    conv = StagedConv(builder)
+    conv = Convolution(builder)
+    if not (conv.is_given or conv.guide):
+        is_plain = conv.is_plain and not (problem.options.normalize or "sigma" in builder.wanted)
+        is_ordinary = not (geometry.transposed or conv.is_bordered)
+        has_centers = all(axis.pad <= axis.middle * axis.dilation for axis in geometry.axes)
+        is_met = is_plain and is_ordinary and has_centers and problem.guide_channels <= MOST_GUIDES
+        yield is_met, "a plain Gaussian, or else a stored K"
     yield conv.has_small_items(), "items of at most 2^30 elements"
     yield all(conv.tilings()), "tiles that fit in shared memory"
     yield conv.fills_tiles(), "pictures that fill more of their tiles"
@@ -66,92 +62,31 @@ def plan(builder: Builder) -> None:
     (conv.forward if builder.is_forward else conv.backward)()
 
 
-class StagedConv:
-    def __init__(self, builder: Builder) -> None:
-        """It launches nothing yet."""
-        self.builder, problem = builder, builder.problem
-        self.geometry, self.batch = problem.geometry, problem.batch
-        # A border counts as part of x, which then needs no padding. Patches read it in place.
-        self.is_bordered = problem.geometry.border != "absent"
-        self.margin = lift(tuple([a.pad * self.is_bordered for a in self.geometry.axes]), 0)
-        if self.is_bordered:
-            whole = [a._replace(input=a.input + 2 * a.pad, pad=0) for a in self.geometry.axes]
-            self.geometry = self.geometry._replace(axes=tuple(whole))
-        packing, border = lift(builder.stage.packing, 1), BORDERS.index(self.geometry.border)
-        self.index_map: Constants = {"PACKING": packing, "BORDER": border}
-        self.groups, self.heads = problem.options.groups, problem.heads
-        self.inputs = problem.in_channels // self.groups
-        self.outputs = problem.out_channels // self.groups
-        self.segment = gcd(self.inputs, problem.in_channels // self.heads)
-        self.operand = operand_type(builder)
-        self.guide = None if "kernel" in builder.arrays else TunedGuide(builder)
-        self.wants_kernel = bool(builder.wanted - {"x", "weight", "bias"})
-        self.x = Access.to(builder, "x", self.segment, by_rows=not self.is_bordered)
-        self.y = Access.to(builder, "y" if builder.is_forward else "grad_y", self.outputs)
-
-        # (N, slices, rows, columns)
-        depth, *axes = self.geometry.lifted().axes
-        self.x_sites = (self.batch, depth.input, *[ceil_div(a.input, a.stride) for a in axes])
-        self.y_sites = (self.batch, depth.output, *[ceil_div(a.output, a.up) for a in axes])
-        taps = self.geometry.taps
-        self.input_stride, self.output_stride = taps, self.inputs * taps
-        if problem.options.transposed:
-            self.input_stride, self.output_stride = self.outputs * taps, taps
-
-    def has_small_items(self) -> bool:
-        """Kernels count within an item in 32 bits, and a patch may start far above it."""
-        builder = self.builder
-        *_, height, width = map(max, self.x_sites, self.y_sites)
-        spans = [self.geometry.taps * height * rounded_up(width, ROW_ALIGNMENT)]
-        spans += [4 * builder.arrays["weight"].size]
-        down = self.geometry.lifted().axes[1]
-        margin = PATCH_ROWS * down.dilation * down.stride * down.up
-        for name, array in builder.arrays.items():
-            if name.removeprefix("grad_") in ("x", "y", "guide", "mask", "kernel"):
-                batch, *outer, rows, columns = array.shape
-                items = min(batch, 8) if width <= 64 else 1  # that may share a block
-                shape = (items, *outer, rows + margin * (min(rows, builder.rank) > 1), columns)
-                spans.append(array._replace(shape=shape).span)
-        return max(spans) <= MAX_32_BIT_SIZE
-
-    def tilings(self) -> list[Tiling | None]:
-        if self.builder.is_forward:
-            return [self._forward]
-        return [self._grad_input, self._grad_weight]
-
-    def fills_tiles(self) -> bool:
-        blocks = [(t.lattice.count(self.y_sites), t) for t in self.tilings() if t]
-        stacks = self.batch * self.heads * self.y_sites[1] * self.geometry.taps
-        return all(
-            prod(self.y_sites) >= LEAST_FILL[self.builder.rank] * count * tiling.lattice.sites
-            and max(count, stacks) * tiling.shares <= MAX_32_BIT_SIZE
-            for count, tiling in blocks
-        )
+class StagedConv(Convolution):
+    """Its launches."""
 
     def forward(self) -> None:
         builder, tiling = self.builder, self._forward
         assert tiling
-        is_fused = tiling is self._fused
-        kernel = self.guide.adapt(builder.stored) if self.guide and not is_fused else None
-        guide = self._staged_guide() if is_fused else _volume(ABSENT) * 2 + affinity.by_value(1)
+        is_fused, given = tiling is self._fused, builder.arrays.get("kernel")
+        kernel = None if is_fused or given else self._kernel_planes()
         sides = (1, self.outputs, self.output_stride), self._input_side
         packed = self._pack(tiling, tilings.FORWARD_SLAB, *sides)
-        arguments = [tiling.lattice.blocks(self.y_sites), *self._volumes("x", "mask"), guide]
-        arguments += [self._planes(kernel), self._given(builder.arrays.get("kernel")), packed]
-        arguments += [pointer(builder.arrays.get("bias")), *self._volumes("y")]
+        arguments = [tiling.lattice.blocks(self.y_sites), *self._volumes("x", "mask")]
+        arguments += [self._guide(), self._planes(kernel), self._given(given)]
+        arguments += [packed, pointer(builder.arrays.get("bias")), *self._volumes("y")]
         constants = {
-            "IS_GIVEN": not self.guide,
+            "IS_GIVEN": self.is_given,
             "NORMALIZE": is_fused and builder.problem.options.normalize,
             "SCALED": is_fused and not affinity.has_moderate_sigma(builder),
         }
         grid = (tiling.lattice.count(self.y_sites), tiling.shares)
         self._launch("staged_conv", tiling, grid, arguments, constants)
 
-    def _staged_guide(self) -> Argument:
-        """The `StagedGuide` of `staged_gaussian.cuh`."""
-        guide = self.builder.view("guide")
-        neighbours = guide
-        if self.geometry.transposed:
+    def _guide(self) -> Argument:
+        """The `PlainGuide` of `plain_guide.cuh`."""
+        neighbours = guide = self.builder.view("guide")
+        if self.geometry.transposed and self.guide:
             # A tap that reads input i sees the guide at `2 * i + pad - middle`.
             lags = [axis.pad - axis.middle for axis in self.geometry.axes]
             neighbours = guide._replace(
@@ -163,7 +98,7 @@ class StagedConv:
 
     def backward(self) -> None:
         builder = self.builder
-        kernel = self.guide.adapt(builder.stored) if self.guide else self._converted_kernel()
+        kernel = self._kernel_planes()
         if "weight" in builder.wanted:
             self._launch_grad_weight(kernel)
         elif "bias" in builder.wanted:
@@ -175,100 +110,56 @@ class StagedConv:
 
         assert self._grad_input
         shares = self._grad_input.shares
-        copies = result = self._slopes(self.guide) if self.guide else builder.arrays["grad_kernel"]
+        copies = result = builder.arrays["grad_kernel"] if self.is_given else self._slopes()
         if shares > 1:
             batch, *item = result.shape
             copies = builder.scratch("copies of grad_K", (shares * batch, *item))
             copies = copies._replace(strides=(prod(item), *result.strides[1:]))
         # Absent taps have no writer, and only a K between two stages may keep them unwritten.
-        if not self.guide and (shares > 1 or not builder.stage.packing):
+        if self.is_given and (shares > 1 or not builder.stage.packing):
             builder.zero(copies)
         self._launch_grad_input(kernel, copies)
         if shares > 1:
             builder.total(copies, result)
         if self.guide:
             self.guide.backward(result, by_input=not self.is_bordered, kernel=kernel)
+        elif not self.is_given:
+            pixels = prod(builder.view("guide").size[:2]) * result.shape[-1]
+            threads = self.batch * pixels * ceil_div(builder.problem.guide_channels, 4)
+            arguments = [self.y_sites, self._guide(), self._planes(result)]
+            arguments += self._volumes("grad_guide")
+            self._launch_small("plain_guide_grad", threads, arguments, result.dtype)
 
-    def _slopes(self, guide: TunedGuide) -> NamedLayout:
+    def _slopes(self) -> NamedLayout:
         """bfloat16 has the range for slopes, unless they are yet to be added up or to cancel."""
-        assert self._grad_input
-        is_final = not (guide.takes_plain_gradient or guide.needs_kernel_again)
-        is_short = is_final and self._grad_input.shares == 1 and self.builder.stored == "bfloat16"
-        sites = self.y_sites if self.is_bordered else self.x_sites
-        return self._stack("slopes", sites, "bfloat16" if is_short else "float32")
+        builder, guide, tiling = self.builder, self.guide, self._grad_input
+        assert tiling
+        is_final = not (guide and (guide.takes_plain_gradient or guide.needs_kernel_again))
+        is_whole = (tiling.parts if builder.rank == 3 else tiling.shares) == 1
+        dtype = "bfloat16" if is_final and is_whole and builder.stored == "bfloat16" else "float32"
+        return self._stack("slopes", self.y_sites if self.is_bordered else self.x_sites, dtype)
 
     @property
     def _input_side(self) -> Shape:
         return self.inputs // self.segment, self.segment, self.input_stride
-
-    def _layer(self, shortest_run: int = ROW_ALIGNMENT) -> Layer:
-        target = self.builder.target
-        runs = (self.x.shortest_run(self.inputs), self.y.shortest_run(self.outputs), shortest_run)
-        lattices = list(Lattice.choices(self.geometry, max(runs)))
-        width = max(self.x_sites[3], self.y_sites[3])
-        # Where there are several, narrow items may lie side by side. The narrowest always do.
-        alone = [lattice for lattice in lattices if lattice.items == 1]
-        beside = [lattice for lattice in lattices if lattice.items > 1] * (self.batch > 1)
-        usable = tuple(beside if beside and width <= 8 else alone + beside * (width <= 64))
-        channels = (self.groups, self.heads, self.inputs, self.outputs)
-        card = (target.shared_bytes, MULTIPROCESSORS.get(target.capability, 132))
-        return Layer(usable, *channels, self.x, self.y, *card)
-
-    @cached_property
-    def _fused(self) -> Tiling | None:
-        """Where the convolution can make its own K: a plain Gaussian whose sum needs no shift."""
-        builder, problem, options = self.builder, self.builder.problem, self.builder.problem.options
-        extras = ("mask", "output_mask", "center", "logits", "spatial_sigma")
-        is_plain = options.affinity == "gaussian" and self.heads == 1 and not builder.has(*extras)
-        if not (self.guide and is_plain) or (options.transposed and options.normalize):
-            return None
-        guides = problem.guide_channels
-        by_rows = not (options.transposed or self.is_bordered)
-        guide = Access.to(builder, "guide", guides, by_rows)
-        layer = self._layer(guide.shortest_run(guides))
-        return tilings.choose(tilings.forward, layer, self.y_sites, guides, guide)
-
-    @cached_property
-    def _forward(self) -> Tiling | None:
-        layer, fused = self._layer(), self._fused
-        apart = tilings.choose(tilings.forward, layer, self.y_sites, 0, Access())
-        if not (fused and apart):
-            return fused or apart
-        guides = self.builder.problem.guide_channels
-        adapting = tilings.adapting(layer, self.y_sites, guides)
-        clocks = [tiling.estimate(layer, self.y_sites)[0] for tiling in (fused, apart)]
-        return fused if clocks[0] <= clocks[1] + adapting else apart
-
-    @cached_property
-    def _grad_input(self) -> Tiling | None:
-        result = Access.to(self.builder, "grad_x", self.segment)
-        grad_x = self.builder.arrays.get("grad_x")
-        if self.is_bordered and grad_x and not grad_x.is_channels_last:
-            result = result._replace(kind=BY_ROWS)  # of the scratch that takes its place
-        options = (result, self.wants_kernel)
-        return tilings.choose(tilings.grad_input, self._layer(), self.x_sites, *options)
-
-    @cached_property
-    def _grad_weight(self) -> Tiling | None:
-        return tilings.choose(tilings.grad_weight, self._layer(), self.y_sites)
 
     def _launch_grad_input(self, kernel: NamedLayout, sums: NamedLayout | None) -> None:
         builder, tiling = self.builder, self._grad_input
         assert tiling
         sides = self._input_side, (1, self.outputs, self.output_stride)
         packed = self._pack(tiling, tiling.sizes["SLAB_VECTORS"], *sides)
-        slopes, given = (sums, None) if self.guide else (None, sums)
+        slopes, given = (None, sums) if self.is_given else (sums, None)
         arguments = [tiling.lattice.blocks(self.x_sites), *self._volumes("x", "mask")]
         arguments += [self._planes(kernel), packed, *self._volumes("grad_y")]
         constants = {
             "WANTS_X": "x" in builder.wanted,
             "WANTS_KERNEL": self.wants_kernel,
-            "IS_GIVEN": not self.guide,
-            "TIMES_KERNEL": bool(self.guide and not self.guide.takes_plain_gradient),
+            "IS_GIVEN": self.is_given,
+            "TIMES_KERNEL": not (self.is_given or (self.guide and self.guide.takes_plain_gradient)),
         }
         grid = (tiling.lattice.count(self.x_sites), self.heads * tiling.shares)
         dtype, grad_x = sums.dtype if sums else "float32", builder.arrays.get("grad_x")
-        folding = folded_afterwards(builder, grad_x) if grad_x and self.is_bordered else None
+        folding = grad_x and self.is_bordered and picture_tiles.folded_afterwards(builder, grad_x)
         with folding or nullcontext(grad_x) as result:
             arguments += [_volume(result.view(builder.rank) if result else ABSENT)]
             arguments += [self._planes(slopes) + self._given(given)]
@@ -343,9 +234,9 @@ class StagedConv:
         return [_volume(self.builder.view(name)) for name in names]
 
     def _stack(self, name: str, sites: Shape, dtype: str) -> NamedLayout:
-        batch, slices, rows, columns = sites
-        plane = (self.geometry.taps, rows, rounded_up(columns, ROW_ALIGNMENT))
-        return self.builder.scratch(name, (batch * self.heads * slices, *plane), dtype)
+        planes = (self.batch * self.heads * self.y_sites[1], self.geometry.taps)
+        shape = (*planes, sites[2], rounded_up(sites[3], picture_tiles.ROW_ALIGNMENT))
+        return self.builder.scratch(name, shape, dtype)
 
     def _planes(self, stack: NamedLayout | None) -> Argument:
         """The `KernelPlanes` of `kernel_arrays.cuh`."""
@@ -357,17 +248,28 @@ class StagedConv:
         stack = array.view(self.builder.rank).stack() if array else (0,) * 9
         return (*stack, *lift(self.geometry.input, 1)[1:], *lift(self.geometry.output, 1)[1:])
 
-    def _converted_kernel(self) -> NamedLayout:
-        """A given K by site, in x's dtype."""
+    def _kernel_planes(self) -> NamedLayout:
+        """K by site, in x's dtype."""
         builder = self.builder
+        if self.guide:
+            return self.guide.adapt(builder.stored)
         kernel = self._stack("kernel", self.y_sites, builder.stored)
-        lattice = Lattice(self.geometry.lifted().axes, builder.rank)
-        constants = {**lattice.constants(), **self.index_map}
-        given = self._given(builder.arrays["kernel"])
-        arguments = (self.batch, self.x_sites[1], given, self._planes(kernel))
-        blocks = ceil_div(kernel.size // lattice.taps, THREADS)
-        builder.launch("kernel_to_planes", blocks, arguments, constants, Stored=builder.stored)
+        sources = (self._given(builder.arrays.get("kernel")), self._guide())
+        arguments = [self.x_sites, *sources, self._planes(kernel)]
+        threads = kernel.size // self.geometry.taps
+        self._launch_small("kernel_to_planes", threads, arguments, kernel.dtype)
         return kernel
+
+    def _launch_small(self, name: str, threads: int, arguments: list[Argument], dtype: str) -> None:
+        builder, guides = self.builder, self.builder.problem.guide_channels
+        constants = {
+            **Lattice(self.geometry.lifted().axes, builder.rank).constants(),
+            **self.index_map,
+            "GUIDES": 0 if self.is_given else guides,
+            "GUIDE_ACCESS": Access.to(builder, "guide", guides).kind,
+            "SCALED": not affinity.has_moderate_sigma(builder),
+        }
+        builder.launch(name, ceil_div(threads, THREADS), arguments, constants, Stored=dtype)
 
     def _pack(self, tiling: Tiling, vectors: int, result: Shape, summed: Shape) -> Argument:
         """Each side of the product has runs of a group's channels: count, length and stride."""

@@ -31,7 +31,7 @@ SAMPLES = (
     ),
     Sample(
         "conv",
-        {"x": (1, 8, 320), "kernel": (1, 1, 5, 80), "weight": (8, 8, 5)},
+        {"x": (1, 8, 320), "guide": (1, 2, 320), "weight": (8, 8, 5)},
         {"padding": 2, "stride": 4},
         ("float16",),
     ),

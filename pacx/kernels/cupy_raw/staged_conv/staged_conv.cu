@@ -74,8 +74,7 @@ DEVICE void load_inputs(const Volume<const Stored>& x, const Block& block, unsig
 }
 
 // With two buffers, it begins the first slab of x during the guide's last.
-DEVICE void make_kernel(const StagedGuide& guide, const Volume<const Stored>& x,
-                        const Block& block) {
+DEVICE void make_kernel(const PlainGuide& guide, const Volume<const Stored>& x, Block block) {
   const auto patch = [](int slab) { return buffer(GuideSlabs::COUNT - slab); };
   const auto load = [&](int slab) {
     GuideSlabs::with(slab, [&](auto channels) {
@@ -152,7 +151,7 @@ struct WarpSums : WarpStrips<WARP_ROWS> {
 };
 
 RESIDENT_KERNEL(RESIDENT)
-staged_conv(Blocks blocks, Volume<const Stored> x, Volume<const float> mask, StagedGuide guide,
+staged_conv(Extent blocks, Volume<const Stored> x, Volume<const float> mask, PlainGuide guide,
             KernelPlanes<const Stored> kernel, GivenTaps<const float> given, const Word* packed,
             const float* bias, Volume<Stored> y) {
   const Block block(blocks, blockIdx.x);

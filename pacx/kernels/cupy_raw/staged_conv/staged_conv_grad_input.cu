@@ -178,6 +178,8 @@ struct GradKernel {
           const Pixel output = {site.y + away.y, site.x + away.x};
           if (block.has_item_at(own_column()) & given.is_present(output, u, t))
             write(first[given.offset(u, t, away)], sums[r], add);
+        } else if constexpr (VOLUME) {
+          if (taps.holds(t, r)) write(*in_global(taps.at(t, r)), sums[r], add);
         } else {
           Result value;
           narrow(sums[r], value);
@@ -218,7 +220,7 @@ DEVICE void load_outputs(const Volume<const Stored>& grad_y, const Block& block,
 }
 
 RESIDENT_KERNEL(RESIDENT)
-staged_conv_grad_input(Blocks blocks, Volume<const Stored> x, Volume<const float> mask,
+staged_conv_grad_input(Extent blocks, Volume<const Stored> x, Volume<const float> mask,
                        KernelPlanes<const Stored> kernel, const Word* packed,
                        Volume<const Stored> grad_y, Volume<Stored> grad_x, GradKernel grad_kernel) {
   const int head = blockIdx.y % HEADS, copy = PARTS > 1 ? blockIdx.y / HEADS : 0;

@@ -7,7 +7,6 @@
 // registers while the block works through every gridDim.y-th tile of sites from `first` to `end`.
 // Then it writes them to a copy of its own, [tap][input][output]. sum_weight_copies adds those.
 #include "fragments.cuh"
-#include "kernel_arrays.cuh"
 
 #ifndef PLANNED
 constexpr int INPUT_FRAGMENTS = 2;  // of a warp
@@ -238,7 +237,7 @@ struct BiasSums {
 };
 
 RESIDENT_KERNEL(RESIDENT)
-staged_conv_grad_weight(Blocks blocks, Field first, Field end, Volume<const Stored> x,
+staged_conv_grad_weight(Extent blocks, Field first, Field end, Volume<const Stored> x,
                         Volume<const float> mask, KernelPlanes<const Stored> kernel,
                         Volume<const Stored> grad_y, float* copies, float* bias_copies) {
   const Part part;

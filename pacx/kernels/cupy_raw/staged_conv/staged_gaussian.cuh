@@ -6,23 +6,13 @@
 // operator is then ordinary, so that the middle tap weighs 1, and the sum needs no shift. Unlike
 // adapt_tiled's, the guide's patches pass through x's buffers, and need no memory of their own.
 #pragma once
-#include "../common/gaussian.cuh"
+#include "plain_guide.cuh"
 #include "tap_tile.cuh"
 
 #ifndef PLANNED
-constexpr int GUIDES = 16;     // the guide's channels, or 0 if K is read from memory
-constexpr int GUIDE_ACCESS = 0;  // see patch.cuh
 constexpr bool NORMALIZE = false;
-constexpr bool SCALED = false;  // each difference is divided by sigma; else only their sum
 #endif
 
-struct StagedGuide {
-  Volume<const float> neighbours;  // what a tap sees, by the input that it reads
-  Volume<const float> centers;     // by output; only a transposed operator needs it
-  Parameter sigma;
-};
-
-using GuideVector = Packet<float, 4>;
 constexpr int GUIDE_ROWS = BLOCK_ROWS + drop_of(WINDOW.y - 1);  // of a patch, for all phases
 
 // One vector of the guide at the outputs of a thread's own sites.
@@ -30,52 +20,42 @@ struct Centers {
   GuideVector vectors[UP.x][UP.x][OWN_ROWS];
 
   template <class P> DEVICE void read(const char* own) {
-    const char* middle = own + WINDOW.y / 2 * P::ROW + WINDOW.x / 2 * COLUMN_RUN * PIXEL_BYTES;
+    const char* middle = own + MIDDLE.y * P::ROW + MIDDLE.x * COLUMN_RUN * PIXEL_BYTES;
     UNROLL for (int r = 0; r < OWN_ROWS; ++r)
       vectors[0][0][r] = load_shared<GuideVector>(middle + r * P::ROW);
   }
 
   // Transposed, no two threads share a center, so each comes straight from global memory.
-  DEVICE void fetch(const Picture<const float>& guide, const Block& block, int first) {
+  DEVICE void fetch(const PlainGuide& guide, const Block& block, int first) {
     const Pixel site = block.site(own_row(), own_column());
-    const float* data = advanced(guide.data + block.item * guide.item, first * int(guide.channel));
     UNROLL for (int y = 0; y < UP.x * OWN_ROWS; ++y)
-      UNROLL for (int x = 0; x < UP.x; ++x) {
-        const int row = min(UP.x * site.y + y, int(guide.rows) - 1);
-        const int column = min(UP.x * site.x + x, int(guide.columns) - 1);
-        const float* from = advanced(data, row * int(guide.row) + column * int(guide.column));
-        GuideVector& vector = vectors[y % UP.x][x][y / UP.x];
-        if constexpr (GUIDE_ACCESS == PIXEL_BYTES) vector = load_global<GuideVector>(from);
-        else UNROLL for (int c = 0; c < 4; ++c) {
-          const bool exists = GUIDES % 4 == 0 || first + c < GUIDES;
-          vector[c] = exists ? load_global<float>(advanced(from, guide.channel, c)) : 0;
-        }
-      }
+      UNROLL for (int x = 0; x < UP.x; ++x)
+        vectors[y % UP.x][x][y / UP.x] =
+            guide.load(block.item, first, {0, UP.x * site.y + y, UP.x * site.x + x});
   }
 };
 
 struct StagedGaussian {
-  const StagedGuide& guide;
+  const PlainGuide& guide;
   const Block& block;
   float k[WINDOW.y][WINDOW.x][OWN_ROWS] = {};  // the squared distances, until `finish`
   Centers ahead;
 
-  DEVICE StagedGaussian(const StagedGuide& guide, const Block& block) : guide(guide), block(block) {
-    if (UP.x > 1) ahead.fetch(guide.centers, block, 0);
+  DEVICE StagedGaussian(const PlainGuide& guide, const Block& block) : guide(guide), block(block) {
+    if (UP.x > 1) ahead.fetch(guide, block, 0);
   }
 
   // Adds one vector of a patch P, which has COUNT channels from `first`.
   template <class P, int COUNT> DEVICE void add(const char* vector, int first) {
     const char* own = pinned(vector + P::offset(own_row(), own_column()));
     float scale[COUNT] = {};
-    if (SCALED) UNROLL for (int c = 0; c < COUNT; ++c)
-      scale[c] = fast_reciprocal(guide.sigma[min(first + c, GUIDES - 1)]);
+    if (SCALED) UNROLL for (int c = 0; c < COUNT; ++c) scale[c] = guide.inverse_sigma(first + c);
     Centers centers;
     if constexpr (UP.x == 1) {
       centers.read<P>(own);
     } else {
       centers = ahead;
-      if (first + 4 < GUIDES) ahead.fetch(guide.centers, block, first + 4);
+      if (first + 4 < GUIDES) ahead.fetch(guide, block, first + 4);
     }
     UNROLL for (int shift = 0; shift < SHIFTS; ++shift)
       UNROLL for (int row = 0; row < OWN_ROWS + drop_of(WINDOW.y - 1); ++row) {
@@ -94,7 +74,7 @@ struct StagedGaussian {
   }
 
   DEVICE void finish(const TapTile<Stored>& own) {
-    const float exponent = rate_of_sum<SCALED>(fast_reciprocal(guide.sigma[0]));
+    const float exponent = rate_of_sum<SCALED>(guide.inverse_sigma(0));
     UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
       const Pixel site = block.site(own_row() + r, own_column());
       float total = 0;

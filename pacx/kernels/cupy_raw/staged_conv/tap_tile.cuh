@@ -4,7 +4,6 @@
 // site in four rows. Where threads work on it alone, each has OWN_ROWS rows of one column.
 #pragma once
 #include "fragments.cuh"
-#include "kernel_arrays.cuh"
 
 #ifndef PLANNED
 constexpr int WARP_FRAGMENTS = 4;  // of the channels that the kernel writes
@@ -138,10 +137,8 @@ DEVICE void read_kernel(KernelPlanes<const Stored> kernel, const Block& block, W
   fill_own_taps<Word, REGISTERS>([&](int u, auto& bits) {
     const OwnTaps<const Stored, BY_INPUT> taps(kernel, block, part, u);
     UNROLL for (int t = 0; t < WINDOW.x; ++t)
-      UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
-        if (!taps.holds(t, r)) bits[t][r] = 0;
-        else bits[t][r] = TF32 ? load_global<Word>(taps.at(t, r)) : load_16_bits(taps.at(t, r));
-      }
+      UNROLL for (int r = 0; r < OWN_ROWS; ++r)
+        bits[t][r] = taps.holds(t, r) ? load_bits(taps.at(t, r)) : 0;
   });
 }
 

@@ -106,7 +106,8 @@ def upsample(
         low: `(*small)`, or the same with `channel_axis`; integers or floats.
         guide: `(*space)`, or the same with `channel_axis`.
         sigma_color: In the guide's units. The default is a share of the spread of its values:
-            0.09 with `"auto"`, 0.125 with `"point"` and 0.05 with `"area"`.
+            0.125 with `"point"`, 0.05 with `"area"`, and with `"auto"` 0.11 for a guide of three
+            channels and 0.09 for any other.
         sigma_spatial: In guide pixels. The default is 0.6 times the ratio. With `"area"` it is
             that of the last and finest step: by default 3, or 2 in a volume.
         radius: In guide pixels. The default is `2 * sigma_spatial`, and at least twice the ratio.

@@ -104,6 +104,11 @@ def contiguous(array: Array) -> Array:
     return getattr(namespace(array), "ascontiguousarray", lambda same: same)(array)
 
 
+def planar(planes: Array) -> Array:
+    """For many array operations in a row: on the host, channels-last planes double their time."""
+    return contiguous(planes) if is_on_host(planes) else planes
+
+
 def along(array: Array, axis: int, key: Any) -> Array:
     """Indexed on that one axis."""
     return array[(*[slice(None)] * axis, key, ...)]

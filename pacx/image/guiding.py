@@ -6,17 +6,7 @@ from functools import partial
 from typing import Any
 
 from pacx.image import holes
-from pacx.image.arrays import (
-    cast,
-    clamp,
-    concat,
-    contiguous,
-    dtype_of,
-    is_float,
-    is_on_host,
-    namespace,
-    shape_of,
-)
+from pacx.image.arrays import cast, clamp, concat, dtype_of, is_float, namespace, shape_of
 from pacx.image.fusion import fused
 from pacx.image.job import Survey
 from pacx.image.noise import survey_noise
@@ -67,11 +57,6 @@ def share_of_spread(share: float, operands: Operands) -> Survey:
     is_own = operands.guide is None
     pictures = (operands.image, operands.mask) if is_own else (operands.guide, None)
     return Survey.of(partial(spread, share=share), sample, *pictures)
-
-
-def planar(guide: Array) -> Array:
-    """For many array operations: on the host those are slow on a channels-last guide."""
-    return contiguous(guide) if is_on_host(guide) else guide
 
 
 def with_sigma(guide: Array, scale: Any) -> tuple[Array, Any]:

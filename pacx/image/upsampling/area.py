@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from pacx.affinity import Gaussian
 from pacx.image import checks, guiding, holes, resampling
-from pacx.image.arrays import between, cast, namespace, shape_of
+from pacx.image.arrays import between, cast, namespace, planar, shape_of
 from pacx.image.fusion import fused
 from pacx.image.job import Operation, Region, Survey, falloff
 from pacx.image.operands import Operands, times
@@ -124,6 +124,7 @@ class FromAreas(Operation):
     def _reach(self, axis: int) -> int:
         """How many pixels of `low` the effect of a window's end travels."""
         pixels = [self.small[axis] / step.shape[axis] for step in self.steps]
+        # Each resampling adds a pixel of both its sizes, and each round the filter's radius too.
         reach = sum(pixels) + self.filling[axis] + _RANGE_RADIUS
         for step, before, pixel in zip(self.steps, [1, *pixels], pixels, strict=False):
             reach += before + pixel
@@ -133,7 +134,7 @@ class FromAreas(Operation):
 
     def apply(self, operands: Operands, region: Region, dtype: str) -> tuple[Array, Array]:
         if operands.guide is not None:
-            guide = guiding.prepared(guiding.planar(operands.guide), dtype, self.backend)
+            guide = guiding.prepared(planar(operands.guide), dtype, self.backend)
             operands = operands._replace(guide=guide)
         found = self.estimate(operands, region, dtype)
         return _clipped(found.values, found.least, found.greatest), found.defined
@@ -159,10 +160,8 @@ class FromAreas(Operation):
             small_guide = resampling.means(levels[0], small, low)(guides[0])
             low, filled = self._filled(low, valid, small_guide, sigma)
         unit = cast(operands.image_spread, dtype)
-        means, noise, limits_in_units = (
-            guiding.in_units(each, unit)
-            for each in (low, cast(operands.image_noise, dtype), limits)
-        )
+        means, limits_in_units = guiding.in_units(low, unit), guiding.in_units(limits, unit)
+        noise = guiding.in_units(cast(operands.image_noise, dtype), unit)
 
         values, level, defined = means, small, filled
         touching = _unless_alone([1] * len(small), self.sigma_spatial)
@@ -170,10 +169,8 @@ class FromAreas(Operation):
             values, level = _enlarged(values, defined, resampling.linear(level, finer, low)), finer
             own_cell = resampling.nearest(small, level, low)
             defined = select(filled, own_cell)
-            shrink, enlarge = (
-                resampling.means(level, small, low),
-                resampling.linear(small, level, low),
-            )
+            shrink = resampling.means(level, small, low)
+            enlarge = resampling.linear(small, level, low)
             weights, gains = _shares(_edges(values, defined, touching), shrink, noise, valid)
             projection = _BackProjection(means, shrink, enlarge, weights, gains)
             allowed = bounds(select(limits_in_units, own_cell))
@@ -204,14 +201,12 @@ class FromAreas(Operation):
     ) -> Array:
         earlier, guides, channels = None, shape_of(guide)[1], shape_of(values)[1]
         for done in range(step.rounds):
-            joined = _corrected(
-                guide, values, projection, projection.errors(values, _GAIN), allowed
-            )
+            errors = projection.errors(values, _GAIN)
+            joined = _corrected(guide, values, projection, errors, allowed)
             own = _FIRST_SIGMA * (_LAST_SIGMA / _FIRST_SIGMA) ** (done / (step.rounds - 1))
             affinity = Gaussian([*sigma, *[own] * channels], falloff(self.sigma_spatial))
-            filtered = self.pooled(
-                joined[:, guides:, ...], joined, step.radius, affinity, mask=defined
-            )
+            values = joined[:, guides:, ...]
+            filtered = self.pooled(values, joined, step.radius, affinity, mask=defined)
             del joined  # before the next round makes its own
             values = filtered if earlier is None else _with_momentum(filtered, earlier)
             earlier = filtered

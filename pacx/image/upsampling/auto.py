@@ -24,6 +24,7 @@ from pacx.image.arrays import (
     dtype_of,
     mean_over,
     namespace,
+    planar,
     shape_of,
 )
 from pacx.image.fusion import fused, fused_reduction
@@ -102,7 +103,7 @@ class _Blend(Operation):
         return self.around(axis, span, _SMOOTHING[len(self.shape)] * self.enlarged[axis])
 
     def apply(self, operands: Operands, region: Region, dtype: str) -> tuple[Array, Array]:
-        guide = guiding.prepared(guiding.planar(operands.guide), dtype, self.backend)
+        guide = guiding.prepared(planar(operands.guide), dtype, self.backend)
         guide = _with_stronger_hue(guide) if _has_hue(guide) else guide
         operands, held = operands._replace(guide=guide), self.windows_of(region)
         sharper = operands._replace(scale=times(operands.scale, _SHARPER))

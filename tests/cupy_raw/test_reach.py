@@ -99,8 +99,8 @@ IMAGE_CALLS = {
     "bilateral_filter": ([PHOTOGRAPH], {}, FEW),
     "bilateral_filter wide": ([PHOTOGRAPH], {"sigma_spatial": 16, "exact": False}, "general"),
     "denoise": ([PHOTOGRAPH], {}, FEW),
-    "upsample": ([DEPTH, PHOTOGRAPH], {}, f"{FEW} pool_transposed"),
-    "upsample point": ([DEPTH, PHOTOGRAPH], {"sampling": "point"}, "pool_transposed"),
+    "upsample": ([DEPTH, PHOTOGRAPH], {}, FEW),
+    "upsample point": ([DEPTH, PHOTOGRAPH], {"sampling": "point"}, FEW),
     "upsample area": ([DEPTH, PHOTOGRAPH], {"sampling": "area"}, FEW),
     "refine_labels": ([RNG.random((*SIZE, 21), np.float32), PHOTOGRAPH], {}, f"{FEW} {MANY}"),
 }

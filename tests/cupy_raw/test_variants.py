@@ -29,7 +29,6 @@ ON_SM_75 = {
     "pool_given_taps",
     "pool_many_channels",
     "pool_tiled_cells",
-    "pool_transposed",
     "staged_conv",
 }
 SMALL = Sample("pool", {"x": (1, 2, 3, 5), "guide": (1, 2, 3, 5)}, {"kernel_size": 3})

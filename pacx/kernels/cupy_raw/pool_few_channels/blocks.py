@@ -54,6 +54,7 @@ class Block(NamedTuple):
     patch: Triple
     planes: int
     occupancy: Occupancy
+    least_vectors: int  # of a plane, where results leave through it
     cost: float = 0  # of a tap, over that of its arithmetic alone
 
     @property
@@ -62,8 +63,8 @@ class Block(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        vectors = (self.patch[0] * self.patch[2] * self.pitch // OWN) | 1  # of a plane
-        return self.planes * vectors * VECTOR_BYTES
+        vectors = max(self.patch[0] * self.patch[2] * self.pitch // OWN, self.least_vectors)
+        return self.planes * (vectors | 1) * VECTOR_BYTES
 
     def segments(self, window: Triple) -> tuple[int, int]:
         """What staging the patch costs, in pixels, and the rows of a segment that cost least."""
@@ -81,10 +82,9 @@ class Block(NamedTuple):
 
     def counts(self, geometry: Geometry) -> tuple[int, ...]:
         """The tiles along each axis, and then the residues along the first two."""
-        outer = geometry.axes[:2]
-        spans = [side * axis.dilation for side, axis in zip(self.tile, outer, strict=False)]
-        tiles = map(ceil_div, geometry.output, (*spans, self.tile[2]))
-        return (*tiles, *[min(axis.dilation, axis.output) for axis in outer])
+        steps = [axis.dilation * axis.up for axis in geometry.axes[:2]]
+        tiles = map(ceil_div, geometry.output, map(mul, self.tile, (*steps, 1)))
+        return (*tiles, *map(min, steps, geometry.output))
 
 
 def needs(builder: Builder) -> Needs:
@@ -93,9 +93,8 @@ def needs(builder: Builder) -> Needs:
     yield from needs_float32(builder, 75)
     yield builder.rank > 1, "two or three spatial axes"
     yield not geometry.cells and geometry.border != "shift", 'no size, and no border "shift"'
-    yield not geometry.transposed, "no transposition"
     yield all(axis.stride == 1 for axis in geometry.axes), "no stride"
-    reach = max(a.input + a.output + (a.window + 128) * a.dilation for a in geometry.axes)
+    reach = max(a.input + a.output + (a.window + 128) * a.dilation * a.up for a in geometry.axes)
     sides = [max(axis.input, axis.output) for axis in geometry.axes]
     blocks = problem.batch * problem.in_channels * prod(sides[:-1]) * ceil_div(sides[-1], 16)
     yield reach <= LONGEST_AXIS and blocks <= MAX_GRID_X, "a size that 32 bits can index"
@@ -107,13 +106,26 @@ def group_channels(channels: int, most: int) -> int:
 
 
 def choose(
-    builder: Builder, planes: int, occupancies: list[Occupancy], one_column: bool = False
+    builder: Builder,
+    geometry: Geometry,
+    planes: int,
+    occupancies: tuple[Occupancy, ...],
+    in_registers: int,
+    one_column: bool = False,
 ) -> Block | None:
-    """The cheapest block that fits, if any does. With `one_column`, each thread has only one."""
-    axes = builder.problem.geometry.lifted().axes
-    window, dilation = tuple([a.window for a in axes]), tuple([a.dilation for a in axes])
+    """The cheapest block that fits, if any does. A thread needs registers as for so many planes.
+    With `one_column`, it has only one."""
+    dilation, up = zip(*[(axis.dilation, axis.up) for axis in geometry.axes], strict=True)
+    roomy = tuple([each for each in occupancies if in_registers <= each.most_planes])
     room = builder.target.shared_bytes + RESERVED_BYTES
-    return _cheapest(builder.rank, window, dilation, planes, tuple(occupancies), one_column, room)
+    return _cheapest(
+        builder.rank, _whole_taps(geometry), dilation, up, planes, roomy, one_column, room
+    )
+
+
+def _whole_taps(geometry: Geometry) -> Triple:
+    """The most that an output has along each axis."""
+    return tuple([ceil_div(axis.window, axis.up) for axis in geometry.axes])
 
 
 @lru_cache(256)
@@ -121,6 +133,7 @@ def _cheapest(
     rank: int,
     window: Triple,
     dilation: Triple,
+    up: Triple,
     planes: int,
     occupancies: tuple[Occupancy, ...],
     one_column: bool,
@@ -133,8 +146,9 @@ def _cheapest(
             return
         for part in _parts(window) if columns == 1 else [window]:
             rows = rounded_up(tile[1] + window[1] - 1, OWN)
-            across = tile[2] + (part[2] - 1) * min(dilation[2], tile[2])
-            block = Block(tile, part, (tile[0] + part[0] - 1, rows, across), planes, occupancy)
+            across = ceil_div(tile[2] - 1, up[2]) + 1 + (part[2] - 1) * min(dilation[2], tile[2])
+            patch = (tile[0] + part[0] - 1, rows, across)
+            block = Block(tile, part, patch, planes, occupancy, occupancy.threads * one_column)
             if occupancy.resident * (block.shared_bytes + RESERVED_BYTES) <= room:
                 yield block._replace(cost=cost(block))
                 return
@@ -142,8 +156,8 @@ def _cheapest(
     def cost(block: Block) -> float:
         staged = block.segments(window)[0] * prod(map(ceil_div, window, block.part))
         sectors = 1 + SECTOR_PIXELS / block.patch[2]  # a row's ends waste some
-        # A dilation leaves each residue few rows and slices, so a tall tile would be partly empty.
-        sides = [ceil_div(USUAL_SIDE[rank], step) for step in dilation[:2]]
+        # A long step leaves each residue few rows and slices, so a tall tile would be partly empty.
+        sides = [ceil_div(USUAL_SIDE[rank], step) for step in map(mul, dilation[:2], up)]
         filled = [n / ceil_div(n, side) for n, side in zip(sides, block.tile, strict=False)]
         taps = prod(filled) * block.tile[2] * prod(window)
         return (1 + STAGING_TAPS * staged * sectors / taps) * block.occupancy.slowdown
@@ -175,21 +189,24 @@ def launch(
     **types: str,
 ) -> None:
     """`geometry` is lifted, and a block takes `channels` of a head."""
-    problem, counts = builder.problem, block.counts(geometry)
+    problem, counts, window = builder.problem, block.counts(geometry), _whole_taps(geometry)
     builder.needs_index(_overhang(builder, block))
     head_channels = problem.in_channels // problem.heads
     radixes = [field for count in (problem.heads, *counts) for field in _radix(count)]
     frame = (*radixes, *geometry.input, *geometry.output, *[axis.pad for axis in geometry.axes])
     shared: Constants = {
         **window_constants(geometry, builder.rank),
+        "WINDOW": window,
+        "FULL_WINDOW": geometry.window,
+        **dict.fromkeys(("UP", "TAP_STEP"), tuple([axis.up for axis in geometry.axes])),
         "HEAD_CHANNELS": head_channels,
         "CHANNELS": channels,
         "TILE": block.tile,
         "PART": block.part,
         "PATCH": block.patch,
         "PITCH": block.pitch,
-        "SEGMENT_ROWS": block.segments(geometry.window)[1],
-        "COLUMNS_UNROLLED": _columns_unrolled(block, geometry.window),
+        "SEGMENT_ROWS": block.segments(window)[1],
+        "COLUMNS_UNROLLED": _columns_unrolled(block, window),
         "RESIDENT": block.occupancy.resident,
     }
     builder.launch(
@@ -211,7 +228,7 @@ def _overhang(builder: Builder, block: Block) -> int:
     dense = contiguous_strides(tuple(map(max, geometry.input, geometry.output)))  # of scratch
     strides = zip(dense, *[map(abs, view.space) for view in pictures], strict=True)
     margins = [
-        (side + axis.window + LONGEST_SEGMENT) * axis.dilation + abs(axis.pad)
+        (side + axis.window + LONGEST_SEGMENT) * axis.dilation * axis.up + abs(axis.pad)
         for side, axis in zip(block.tile, geometry.axes, strict=True)
     ]
     return sum([*map(mul, margins, map(max, strides))][-builder.rank :])

@@ -147,19 +147,22 @@ template <class Fill> struct Patch {
     }
   }
 
-  // Stores each thread's only column through the patch, with adjacent threads on adjacent channels.
-  DEVICE void store_by_channel(const Image<Stored>& image, const Column& column,
-                               const float (&values)[CHANNELS][OWN]) const {
+  // Stores each thread's only column by way of shared memory, with adjacent threads on adjacent
+  // channels.
+  DEVICE void store_by_channel(const Image<Stored>& image, const float (&values)[CHANNELS][OWN]) const {
+    const auto result = [](int c, unsigned thread) {
+      return reinterpret_cast<Rows*>(shared_memory()) + c * (THREADS + 1) + thread;
+    };
     __syncthreads();  // the patch has been read
     EACH_CHANNEL(c) {
       const Rows rows = {values[c][0], values[c][1], values[c][2], values[c][3]};
-      store_shared(column.staged + c * PLANE, rows);
+      store_shared(result(c, threadIdx.x), rows);
     }
     __syncthreads();  // the results have been written
     ROLLED for (unsigned number = threadIdx.x; number < THREADS * CHANNELS; number += THREADS) {
       const int c = number % CHANNELS;
       const Column owner = column_of(number / CHANNELS);
-      const Rows rows = load_shared<Rows>(owner.staged + c * PLANE);
+      const Rows rows = load_shared<Rows>(result(c, number / CHANNELS));
       const Channels<Stored, 1> channel(image, tile, tile.first_channel + c);
       if (c >= tile.repeated) channel.store(owner, &rows.part);
     }
@@ -178,10 +181,15 @@ template <class Fill> struct Patch {
     const int z = layer / LAYERS % TILE.z, x = number / STACKED % TILE.x;
     const int y = (layer % LAYERS * STACKED + number % STACKED) * OWN;
     const Point corner = tile.corner;
-    const Point top = {corner.z + z * DILATION.z, corner.y + y * DILATION.y, corner.x + x};
-    const unsigned rows = unsigned(tile.frame.output[1]) - top.y + DILATION.y - 1;
-    const int count = within(top, tile.frame.output) ? min(int(rows / DILATION.y), OWN) : 0;
-    return {top, count, staged_at(z, y, x)};
+    const Point top = {corner.z + z * output_step(0), corner.y + y * output_step(1), corner.x + x};
+    const unsigned rows = unsigned(tile.frame.output[1]) - top.y + output_step(1) - 1;
+    const int count = within(top, tile.frame.output) ? min(int(rows / output_step(1)), OWN) : 0;
+    const Point first = tile.input(top, {});
+    const Point phase = per_axis([&](int a) {
+      if (UP[a] == 1) return int(unsigned(top[a]) % TAP_STEP[a]);
+      return first[a] * UP[a] - top[a] + int(tile.frame.padding[a]);
+    });
+    return {top, count, staged_at(z, y, first.x - tile.input(corner, {}).x), phase};
   }
 };
 
@@ -199,36 +207,41 @@ template <int N> DEVICE void load_middle(const Column& column, float (*to)[OWN])
 template <int PLANES> struct Step {
   Point first;    // the tap at which the column's first output reads the first pixel
   bool is_whole;  // every output reads every pixel
+  int rows;       // of taps
   Rows planes[PLANES];
 
   // Calls f(j, s, tap) for each output j that reads pixel s.
   template <class F> DEVICE void for_each_tap(F f) const {
     EACH_OWN(s) EACH_OWN(j) {
       const int y = first.y + s - j;
-      if (is_whole || (y >= 0 && y < WINDOW.y)) f(j, s, Point{first.z, y, first.x});
+      if (is_whole || (y >= 0 && y < rows)) f(j, s, Point{first.z, y, first.x});
     }
   }
 };
 
 // Calls f(step) for all that the column reads of a part. COMPACT keeps the loops rolled.
-template <int PLANES, bool COMPACT = false, class F>
+template <int PLANES, bool COMPACT = false, int ROWS = WINDOW.y, class F>
 DEVICE void for_each_step(const Column& column, const Part& part, F f) {
+  if constexpr (ROWS * TAP_STEP.y > FULL_WINDOW.y)
+    if (column.lacks_last_tap(1)) return for_each_step<PLANES, COMPACT, ROWS - 1>(column, part, f);
   // A longer column of taps, unrolled whole, would take too long to compile.
   constexpr bool IS_SHORT = WINDOW.y * PLANES <= 150;
   [[maybe_unused]] constexpr int DOWN = COMPACT ? 1 : IS_SHORT ? 32 : PLANES > 8 ? 1 : 2;
   [[maybe_unused]] constexpr int ACROSS = COMPACT ? 1 : COLUMNS_UNROLLED;
   ROLLED for (int z = 0; z < part.size.z; ++z)
     _Pragma("unroll ACROSS") for (int x = 0; x < part.size.x; ++x) {
+      if (column.lacks_last_tap(0) && part.first.z + z == WINDOW.z - 1) break;
+      if (column.lacks_last_tap(2) && part.first.x + x == WINDOW.x - 1) break;
       const float* rows = column.staged + (z * PATCH.x + x * TAP_COLUMNS) * PITCH;
       const auto visit = [&](int y, bool is_whole) {
-        Step<PLANES> step = {{part.first.z + z, y, part.first.x + x}, is_whole};
+        Step<PLANES> step = {{part.first.z + z, y, part.first.x + x}, is_whole, ROWS};
         UNROLL for (int p = 0; p < PLANES; ++p)
           step.planes[p] = load_shared<Rows>(rows + p * PLANE + y);
         f(step);
       };
-      constexpr int END_OF_WHOLE = larger(WINDOW.y / OWN, 1) * OWN;
+      constexpr int END_OF_WHOLE = larger(ROWS / OWN, 1) * OWN;
       visit(0, false);
       _Pragma("unroll DOWN") for (int y = OWN; y < END_OF_WHOLE; y += OWN) visit(y, true);
-      UNROLL for (int y = END_OF_WHOLE; y < WINDOW.y + OWN - 1; y += OWN) visit(y, false);
+      UNROLL for (int y = END_OF_WHOLE; y < ROWS + OWN - 1; y += OWN) visit(y, false);
     }
 }

@@ -2,7 +2,10 @@
 //
 // A block owns a TILE of outputs in CHANNELS channels of one item and head. A thread owns a column
 // of OWN outputs at a time, and a warp's columns lie side by side. The tile's rows, and its slices
-// in a volume, are a dilation apart, so that the next tap down is always the next row.
+// in a volume, are a step apart, so that the next output down always starts at the next input row.
+//
+// In a transposed operator a position meets only every TAP_STEP-th tap of the FULL_WINDOW, from its
+// phase on. The WINDOW counts just those, and for some phases its last lies beyond the full window.
 //
 // Arrays may have any strides and any alignment: one compiled kernel serves every size and layout.
 #pragma once
@@ -11,6 +14,8 @@
 
 #ifndef PLANNED
 constexpr Point TILE = {1, 32, 64};
+constexpr Point UP = {1, 1, 1};  // so many outputs in a row start at the same input
+constexpr Point FULL_WINDOW = {1, 9, 9}, TAP_STEP = {1, 1, 1};
 constexpr int HEAD_CHANNELS = 3;  // of x
 constexpr int CHANNELS = 3;       // of those, that one block takes
 constexpr int RESIDENT = 2;       // blocks on a multiprocessor
@@ -21,6 +26,8 @@ constexpr int GROUPS = covering(HEAD_CHANNELS, CHANNELS);
 
 #define EACH_OWN(j) UNROLL for (int j = 0; j < OWN; ++j)
 #define EACH_CHANNEL(c) UNROLL for (int c = 0; c < CHANNELS; ++c)
+
+DEVICE int output_step(int axis) { return DILATION[axis] * UP[axis]; }
 
 // Division of a number below 2^31 by a product and a shift.
 struct Radix {
@@ -54,8 +61,8 @@ struct Tile {
     first_channel = head * HEAD_CHANNELS + group * CHANNELS - repeated;
     number = rest;
     const auto along = [&](int a) {
-      const int residue = DILATION[a] > 1 ? frame.residues[a].take(rest) : 0;
-      return residue + frame.tiles[a].take(rest) * TILE[a] * DILATION[a];
+      const int residue = output_step(a) > 1 ? frame.residues[a].take(rest) : 0;
+      return residue + frame.tiles[a].take(rest) * TILE[a] * output_step(a);
     };
     corner.x = frame.tiles[2].take(rest) * TILE.x;
     corner.y = along(1);
@@ -63,10 +70,12 @@ struct Tile {
     item = rest;
   }
 
-  // The input that an output reads at this tap.
+  // The input that an output reads at this tap of the WINDOW.
   DEVICE Point input(Point output, Point tap) const {
     return per_axis([&](int a) {
-      return output[a] + tap[a] * DILATION[a] - int(frame.padding[a]);
+      if (UP[a] == 1) return output[a] + tap[a] * DILATION[a] - int(frame.padding[a]);
+      const unsigned lifted = output[a] - int(frame.padding[a]) + UP[a] * WINDOW[a];  // above zero
+      return int((lifted + UP[a] - 1) / UP[a]) - WINDOW[a] + tap[a];
     });
   }
 };
@@ -76,6 +85,12 @@ struct Column {
   Point top;
   int count;
   float* staged;  // the first tap of its first output, in the patch's first plane
+  Point phase;
+
+  DEVICE int full_tap(int a, int t) const { return phase[a] + t * TAP_STEP[a]; }
+  DEVICE bool lacks_last_tap(int a) const {
+    return FULL_WINDOW[a] % TAP_STEP[a] && full_tap(a, WINDOW[a] - 1) >= FULL_WINDOW[a];
+  }
 };
 
 // `data + offset` in one instruction, as `advanced` has it, for plain loads and stores.
@@ -102,7 +117,7 @@ template <class T, int N> struct Channels {
     return element(first + c * image.channel, offset);
   }
   DEVICE T* at(int c, const Column& column, int j) const {
-    return at(c, column.top, j * DILATION.y);
+    return at(c, column.top, j * output_step(1));
   }
 
   // Zero at outputs that lie outside the picture.

@@ -25,6 +25,7 @@ LINES_PER_ELEMENT = 5  # of K, x and y. With more, the general path's wide loads
 def needs(builder: Builder) -> Needs:
     problem, geometry = builder.problem, builder.problem.geometry
     yield problem.options.affinity is None, "a given K, or logits with no guide"
+    yield not geometry.transposed, "no transposition"
     yield from blocks.needs(builder)
     yield "weight" not in builder.arrays, "no weight"
     if problem.has_logits:
@@ -54,10 +55,8 @@ class _Pooling:
     def __init__(self, builder: Builder) -> None:
         """It launches nothing."""
         self.builder, problem = builder, builder.problem
-        self.geometry, self.channels = (
-            problem.geometry.lifted(),
-            problem.in_channels // problem.heads,
-        )
+        self.geometry = problem.geometry.lifted()
+        self.channels = problem.in_channels // problem.heads
         self.source = "logits" if problem.has_logits else "kernel"
         self.normalize = problem.has_logits and problem.options.normalize
         self.has_grad_launch = self.source in builder.wanted or (
@@ -71,8 +70,7 @@ class _Pooling:
 
     def _block(self, channels: int, is_adjoint: bool) -> Block | None:
         planes = channels + 1 + (is_adjoint and self.normalize)
-        occupancies = [each for each in OCCUPANCIES if planes <= each.most_planes]
-        return blocks.choose(self.builder, planes, occupancies, one_column=True)
+        return blocks.choose(self.builder, self.geometry, planes, OCCUPANCIES, planes, True)
 
     def forward(self) -> None:
         self._pool("x", "y", self.geometry, is_adjoint=False)

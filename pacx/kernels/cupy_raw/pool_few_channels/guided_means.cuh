@@ -3,8 +3,9 @@
 //     mean[c] = gain * sum(t) A * w[t] * M * x[c,i(q,t)]
 //     gain = 1 / sum(t) A * M if NORMALIZE; else with a mask, present taps / sum(t) M; else 1
 //
-// A Gaussian's middle tap has A = 1, so its softmax needs no shift. Where a mask hides that tap and
-// the divisor comes out small, the output is summed again with one, at over three times the cost.
+// A Gaussian's middle tap has A = 1, so its softmax needs no shift. Where that tap does not count
+// and the divisor comes out small, the output is summed again with one, at over three times the
+// cost.
 #pragma once
 #include "guided_taps.cuh"
 
@@ -12,12 +13,12 @@
 constexpr bool BY_CHANNEL = false;  // x and y are channels-last, with wide pixels
 #endif
 
-// Below this a divisor's terms may have underflowed, or have lost digits to large exponents.
-constexpr float LEAST_SAFE_DIVISOR = 0x1p-20f;
+// Below this, which is over seven sigmas from every tap, a sum's terms may have underflowed.
+constexpr float LEAST_SAFE_DIVISOR = 0x1p-40f;
 constexpr bool DIVIDES = NORMALIZE || MASKED;
 
 // The planes: the guide, M * x, and M.
-enum { X = GUIDE_CHANNELS, M = X + CHANNELS, PLANES = M + (DIVIDES || !EXPONENTIAL) };
+enum { X = GUIDE_CHANNELS, M = X + CHANNELS, PLANES = M + (DIVIDES || UPSAMPLES || !EXPONENTIAL) };
 
 // Under a zero of the mask there may be NaN, so the planes have zero there.
 DEVICE void stage_sources(const Sources& sources, const Tile& tile, const Part& part) {
@@ -49,11 +50,14 @@ DEVICE bool is_valid(const Tap<PLANES>& tap) { return tap.planes[PLANES - 1] != 
 struct Sums {
   float sum[CHANNELS][OWN] = {}, divisor[OWN] = {};
 
-  DEVICE void add(const Tap<PLANES>& tap, float a, const float* weight) {
-    const float k = WEIGHTED ? a * weight[flatten(tap.place, WINDOW)] : a;
-    EACH_CHANNEL(c) sum[c][tap.own] = fmaf(k, tap.planes[X + c], sum[c][tap.own]);
-    if constexpr (DIVIDES)
-      divisor[tap.own] = fmaf(NORMALIZE ? a : 1, tap.planes[M], divisor[tap.own]);
+  // A branch on `adds` for each tap would take long to compile.
+  DEVICE void add(const Tap<PLANES>& tap, float a, const float* weight, bool adds = true) {
+    const auto add_to = [&](float& total, float k, float value) {
+      total = adds ? fmaf(k, value, total) : total;
+    };
+    const float k = WEIGHTED ? a * weight[flatten(tap.place, FULL_WINDOW)] : a;
+    EACH_CHANNEL(c) add_to(sum[c][tap.own], k, tap.planes[X + c]);
+    if constexpr (DIVIDES) add_to(divisor[tap.own], NORMALIZE ? a : 1, tap.planes[M]);
   }
 };
 
@@ -63,7 +67,7 @@ struct Shifts {
   bool applies[OWN] = {};
   float least[OWN] = {};  // the least distance so far
 
-  // Adds the part to those outputs. With a branch for each tap, this takes long to compile.
+  // Adds the part to those outputs.
   DEVICE void add(const Column& column, const Part& part, const Metric& metric,
                   const float (&center)[GUIDE_CHANNELS][OWN], const float* weight, Sums& sums) {
     bool applies_to_any = false;
@@ -79,19 +83,15 @@ struct Shifts {
     for_each_tap<PLANES, true>(column, part, center, [&](const Tap<PLANES>& tap) {
       least[tap.own] = fminf(least[tap.own], is_valid(tap) ? metric.distance(tap) : farthest);
     });
-    Sums shifted;
-    for_each_tap<PLANES, true>(column, part, center, [&](const Tap<PLANES>& tap) {
-      const float a = gaussian<FastMath>(metric.distance(tap) - least[tap.own]);
-      shifted.add(tap, is_valid(tap) ? a : 0, weight);
-    });
     EACH_OWN(j) if (applies[j]) {
       const float factor = gaussian<FastMath>(before[j] - least[j]);
-      const auto joined = [&](float old, float more) {
-        return part.is_first ? more : fmaf(old, factor, more);
-      };
-      sums.divisor[j] = joined(sums.divisor[j], shifted.divisor[j]);
-      EACH_CHANNEL(c) sums.sum[c][j] = joined(sums.sum[c][j], shifted.sum[c][j]);
+      sums.divisor[j] = part.is_first ? 0 : sums.divisor[j] * factor;
+      EACH_CHANNEL(c) sums.sum[c][j] = part.is_first ? 0 : sums.sum[c][j] * factor;
     }
+    for_each_tap<PLANES, true>(column, part, center, [&](const Tap<PLANES>& tap) {
+      const float a = gaussian<FastMath>(metric.distance(tap) - least[tap.own]);
+      sums.add(tap, is_valid(tap) ? a : 0, weight, applies[tap.own]);
+    });
   }
 };
 
@@ -100,7 +100,8 @@ DEVICE int present_taps(const Tile& tile, const Column& column, int j) {
   const Point first = tile.input(column.top, {0, j, 0});
   const Point present = per_axis([&](int a) {
     const int before = covering(max(-first[a], 0), DILATION[a]);
-    return min(covering(int(tile.frame.input[a]) - first[a], DILATION[a]), WINDOW[a]) - before;
+    const int inside = covering(int(tile.frame.input[a]) - first[a], DILATION[a]);
+    return min(inside, WINDOW[a] - column.lacks_last_tap(a)) - before;
   });
   return (BORDER == ABSENT ? present : WINDOW).volume();
 }
@@ -114,16 +115,17 @@ struct Means {
   DEVICE Means(const Sources& sources, const Metric& metric, const Patch<Fill>& patch,
                const Column& column) {
     float center[GUIDE_CHANNELS][OWN] = {};
-    if (MASKED) {  // a hidden pixel is zero in the planes, but still is its own center
-      const Point top = patch.tile.input(column.top, {WINDOW.z / 2, WINDOW.y / 2, WINDOW.x / 2});
+    if (MAY_LACK_MIDDLE) {  // then the planes lack the center too
+      const Index first = patch.tile.head * GUIDE_CHANNELS;
       Loaded<float> own[GUIDE_CHANNELS][OWN];
-      sources.guide_of(patch.tile).fetch({top, column.count}, own);
+      Channels<const float, GUIDE_CHANNELS>(sources.guide.centers, patch.tile, first)
+          .fetch(column, own);
       EACH_GUIDE_CHANNEL(g) EACH_OWN(j) center[g][j] = own[g][j].get();
     }
     Sums sums;
     Shifts shifts;
     patch.for_each_part(column, [&](const Part& part) {
-      if (!MASKED && part.is_first) load_middle<GUIDE_CHANNELS>(column, center);
+      if (!MAY_LACK_MIDDLE && part.is_first) load_middle<GUIDE_CHANNELS>(column, center);
       for_each_tap<PLANES>(column, part, center, [&](const Tap<PLANES>& tap) {
         // Without a softmax, an A that is not finite must not meet the zeros of an invalid tap.
         const bool is_left_out = SOFTMAX ? SHIFTED && PARTS > 1 && shifts.applies[tap.own]
@@ -135,7 +137,7 @@ struct Means {
     });
     EACH_OWN(j) {
       const float divisor = sums.divisor[j];
-      const bool is_zero = (MASKED || !EXPONENTIAL) && divisor == 0;
+      const bool is_zero = (MAY_LACK_MIDDLE || !EXPONENTIAL) && divisor == 0;
       gain[j] = !DIVIDES ? 1 : is_zero ? 0 : fast_reciprocal(divisor);
       if (MASKED && !NORMALIZE) gain[j] *= present_taps(patch.tile, column, j);
       least[j] = shifts.applies[j] ? shifts.least[j] : 0;

@@ -1,6 +1,7 @@
-// Pooling of a few channels under a guide of a few, as in a bilateral filter. The affinity is a
-// Gaussian or an InversePower, as in affinity.cuh. K would be many times larger than the pictures,
-// so each kernel makes it tap by tap from e = guide[i(q,t)] - guide[q], and stores none of it.
+// Pooling of a few channels under a guide of a few, as in a bilateral filter or, transposed, in
+// joint bilateral upsampling. The affinity is a Gaussian or an InversePower, as in affinity.cuh. K
+// would be many times larger than the pictures, so each kernel makes it tap by tap from
+// e = neighbour - center, and stores none of it.
 //
 // Two pixels weigh each other alike, and each makes that weight for itself. Making it once would
 // save a quarter of the instructions, but needs a loop of 43 KB and leaves half the warps.
@@ -12,29 +13,32 @@
 constexpr int GUIDE_CHANNELS = 3;  // in one head
 constexpr bool ONE_SIGMA = true;   // it is one number, of a size that may be squared
 constexpr bool MASKED = false;
+constexpr bool UPSAMPLES = false;  // the operator is transposed
 constexpr bool WEIGHTED = false;  // there is a w
 #endif
 
-// A softmax whose middle tap may be hidden may have to be shifted by its least distance.
-constexpr bool SHIFTED = SOFTMAX && MASKED;
+constexpr bool MAY_LACK_MIDDLE = MASKED || UPSAMPLES;  // an output's middle tap may not count
+constexpr bool SHIFTED = SOFTMAX && MAY_LACK_MIDDLE;    // by the least distance, where need be
 
 #define EACH_GUIDE_CHANNEL(g) UNROLL for (int g = 0; g < GUIDE_CHANNELS; ++g)
 
 // What output `own` of a column finds at one tap. The guide's planes come first.
 template <int PLANES> struct Tap {
   int own, pixel;  // of the step's four
-  Point place;     // in the window
+  Point place;     // in the full window
   float planes[PLANES], e[GUIDE_CHANNELS];
 
-  DEVICE float offset(int axis) const { return (place[axis] - WINDOW[axis] / 2) * DILATION[axis]; }
+  DEVICE float offset(int a) const {
+    return (place[a] - FULL_WINDOW[a] / 2) * (UPSAMPLES ? 1 : DILATION[a]);
+  }
 };
 
 // Calls f(tap) for each tap in a part, of each output of a column.
 template <int PLANES, bool COMPACT = false, class F>
 DEVICE void for_each_tap(const Column& column, const Part& part, const float (*center)[OWN], F f) {
   for_each_step<PLANES, COMPACT>(column, part, [&](const Step<PLANES>& step) {
-    step.for_each_tap([&](int j, int s, Point place) {
-      Tap<PLANES> tap = {j, s, place};
+    step.for_each_tap([&](int j, int s, Point t) {
+      Tap<PLANES> tap = {j, s, per_axis([&](int a) { return column.full_tap(a, t[a]); })};
       UNROLL for (int p = 0; p < PLANES; ++p) tap.planes[p] = step.planes[p][s];
       EACH_GUIDE_CHANNEL(g) tap.e[g] = tap.planes[g] - center[g][j];
       f(tap);
@@ -45,9 +49,9 @@ DEVICE void for_each_tap(const Column& column, const Part& part, const float (*c
 // Calls f(axis) for each that has a spatial term. Rows come last, so that they share the others'
 // sum.
 template <class F> DEVICE void for_each_spatial_axis(F f) {
-  if (SPATIAL && WINDOW.z > 1) f(0);
-  if (SPATIAL && WINDOW.x > 1) f(2);
-  if (SPATIAL && WINDOW.y > 1) f(1);
+  if (SPATIAL && FULL_WINDOW.z > 1) f(0);
+  if (SPATIAL && FULL_WINDOW.x > 1) f(2);
+  if (SPATIAL && FULL_WINDOW.y > 1) f(1);
 }
 
 // The affinity of one head.

@@ -11,7 +11,7 @@ RESIDENT_KERNEL(RESIDENT) pool_few_channels(Frame frame, Sources sources, Image<
   const Channels<Stored, CHANNELS> result(y, tile, tile.first_channel);
   patch.for_each_column([&](const Column& column) {
     const Means means(sources, metric, patch, column);
-    if constexpr (BY_CHANNEL) patch.store_by_channel(y, column, means.mean);
+    if constexpr (BY_CHANNEL) patch.store_by_channel(y, means.mean);
     else result.store(column, means.mean, tile.repeated);
     if (!output_mask.data || tile.group > 0) return;
     const Channels<bool, 1> defined(output_mask, tile, 0);

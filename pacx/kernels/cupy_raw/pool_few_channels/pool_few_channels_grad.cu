@@ -9,6 +9,10 @@
 //
 // The parameters' gradients are sums over pairs too, halved since j counts the pair again. Each
 // group of channels writes its own term of the guide's gradient, and the plan adds those up.
+//
+// A transposed operator's inputs and outputs are different pixels, so it takes a launch for each
+// way. AS_INPUT alone, the positions of an input's site share out its outputs by phase, and each
+// writes a term for sum_sites.
 #include "guided_taps.cuh"
 
 #ifndef PLANNED
@@ -18,23 +22,40 @@ constexpr bool GRAD_PARAMETERS = false;
 constexpr bool GRAD_WEIGHT = false;
 // The channels of `shares` for one group. With only CHANNELS, it is grad_y. Operand is its type.
 constexpr int SHARES = 4;
+constexpr bool AS_OUTPUT = true, AS_INPUT = true;  // the ways in which an own pixel counts
 #endif
 
 // Else the affinity is a Gaussian with no mask or w, and the two ways of a pair are one sum.
 constexpr bool EACH_WAY = SHARES == CHANNELS + 3;
 constexpr bool SLOPES = GRAD_GUIDE || GRAD_PARAMETERS;
-enum { SHARE = GUIDE_CHANNELS, X = SHARE + CHANNELS, LEVEL = X + CHANNELS, M, GAIN, LEAST };
-constexpr int PLANES = EACH_WAY ? LEAST + 1 : !SLOPES ? X : NORMALIZE ? M + 1 : LEVEL;
+constexpr int VISITS = AS_OUTPUT + AS_INPUT;  // of each pair
+enum { SHARE = GUIDE_CHANNELS, LEVEL = SHARE + CHANNELS, GAIN, LEAST };
+enum { X = SHARE + SHARES, M = X + CHANNELS };
+constexpr int PLANES = !EACH_WAY && !SLOPES ? LEVEL : M + (SHARES > CHANNELS);
 
 // The sums of one column, from the planes at its own pixels and at their taps.
 struct Gather {
   const Metric& metric;
   const float* weight;
-  float own[LEAST + 1][OWN] = {};
+  float own[M + 1][OWN] = {};
   float grad_x[CHANNELS][OWN] = {}, grad_guide[GUIDE_CHANNELS][OWN] = {};
   // Of slope * e^2 / sigma, which has the guide's unit only once, and of slope * offset^2.
   float by_sigma[GUIDE_CHANNELS][OWN] = {}, by_spatial_sigma[3][OWN] = {};
   float by_parameter[2] = {};  // of an InversePower
+
+  // With one way only, the own pixels' planes come from memory: these channels, from plane `first`.
+  template <class T, int N>
+  DEVICE void fetch(const Column& column, const Channels<const T, N>& channels, int first) {
+    const Point top = per_axis([&](int a) { return column.top[a] / (AS_OUTPUT ? 1 : TAP_STEP[a]); });
+    EACH_OWN(j) UNROLL for (int c = 0; c < N; ++c)
+      if (j < column.count) own[first + c][j] = widen(*channels.at(c, top, j * UP.y));
+  }
+
+  DEVICE void fetch_input(const Column& column, const Sources& sources, const Tile& tile) {
+    EACH_OWN(j) own[M][j] = j < column.count;
+    if (MASKED) fetch(column, Channels<const float, 1>(sources.guide.mask, tile, 0), M);
+    fetch(column, sources.x_of<CHANNELS>(tile, 0), X);
+  }
 
   DEVICE void add_as_one(const Tap<PLANES>& tap) {
     const int j = tap.own;
@@ -77,8 +98,9 @@ struct Gather {
     const float opposite_w = WEIGHTED ? weight[WINDOW.volume() - 1 - t] : 1;
     float pixel[PLANES];
     UNROLL for (int p = 0; p < PLANES; ++p) pixel[p] = own[p][j];
-    const Way out = way(tap, pixel, tap.planes, w), in = way(tap, tap.planes, pixel, opposite_w);
-    EACH_CHANNEL(c)
+    const Way out = AS_OUTPUT ? way(tap, pixel, tap.planes, w) : Way{};
+    const Way in = AS_INPUT ? way(tap, tap.planes, pixel, opposite_w) : Way{};
+    if (AS_INPUT) EACH_CHANNEL(c)
       grad_x[c][j] = fmaf(in.affinity * opposite_w, tap.planes[SHARE + c], grad_x[c][j]);
     float slope = out.pull + in.pull;
     if (!EXPONENTIAL) {
@@ -106,28 +128,26 @@ struct Gather {
 
 RESIDENT_KERNEL(RESIDENT)
 pool_few_channels_grad(Frame frame, Sources sources, Image<const Operand> shares,
-                       Image<Stored> grad_x, Image<float> grad_guide, Field grad_guide_size,
+                       Image<Result> grad_x, Image<float> grad_guide, Field grad_guide_size,
                        ParameterGradients grad_parameters, Partials grad_weight) {
   const Tile tile(frame);
   const Index first_guide = tile.head * GUIDE_CHANNELS;
   const Index first_share =
       SHARES == CHANNELS ? tile.first_channel : (tile.head * GROUPS + tile.group) * SHARES;
+  const Channels<const Operand, SHARES> own_shares(shares, tile, first_share);
   const auto stage = [&](const Segment<>& segment) {
+    constexpr bool HAS_INPUTS = AS_OUTPUT && PLANES > X;
     const auto guides = segment.fetch(sources.guide_of(tile));
-    const auto terms = segment.fetch(Channels<const Operand, SHARES>(shares, tile, first_share));
-    const auto inputs = segment.fetch(sources.x_of<CHANNELS>(tile, 0), PLANES > X);
-    const auto m = sources.fetch_mask(tile, segment);
+    const auto terms = segment.fetch(own_shares, AS_INPUT);
+    const auto inputs = segment.fetch(sources.x_of<CHANNELS>(tile, 0), HAS_INPUTS);
     EACH_GUIDE_CHANNEL(g) segment.put(g, [&](int s) { return guides(s, g); });
-    EACH_CHANNEL(c) segment.put(SHARE + c, [&](int s) { return terms(s, c); });
-    if (PLANES > X) EACH_CHANNEL(c) segment.put(X + c, [&](int s) {
-      return c < tile.repeated || (MASKED && m(s) == 0) ? 0 : inputs(s, c);
-    });
-    if constexpr (PLANES > M) {
-      segment.put(LEVEL, [&](int s) { return terms(s, CHANNELS); });
-      segment.put(M, m);
+    if (AS_INPUT) UNROLL for (int p = SHARE; p < min(int(X), PLANES); ++p)
+      segment.put(p, [&](int s) { return terms(s, p - SHARE); });
+    if constexpr (HAS_INPUTS) {
+      if (PLANES > M) segment.put(M, sources.fetch_mask(tile, segment));
+      EACH_CHANNEL(c)
+        segment.put(X + c, [&](int s) { return c < tile.repeated ? 0 : inputs(s, c); });
     }
-    UNROLL for (int p = GAIN; p < PLANES; ++p)
-      segment.put(p, [&](int s) { return terms(s, CHANNELS + 1 + p - GAIN); });
   };
   const Patch patch(tile, [&](const Part& part) { for_each_segment(tile, part, stage); });
   Metric metric(sources.guide, tile.head);
@@ -136,6 +156,12 @@ pool_few_channels_grad(Frame frame, Sources sources, Image<const Operand> shares
 
   patch.for_each_column([&](const Column& column) {
     Gather sums = {metric, sources.weight};
+    if (VISITS == 1) {
+      const Channels<const float, GUIDE_CHANNELS> guide(sources.guide.centers, tile, first_guide);
+      sums.fetch(column, guide, 0);
+      if (AS_OUTPUT) sums.fetch(column, own_shares, SHARE);
+      else sums.fetch_input(column, sources, tile);
+    }
     float by_weight[2 * OWN - 1];  // for the taps of one step
     const auto add = [&](const Tap<PLANES>& tap) {
       if constexpr (EACH_WAY) {
@@ -150,20 +176,22 @@ pool_few_channels_grad(Frame frame, Sources sources, Image<const Operand> shares
     // A whole warp adds up w's gradient, so then no lane may skip its column.
     const Column visited = {column.top, GRAD_WEIGHT ? OWN : column.count, column.staged};
     patch.for_each_part(visited, [&](const Part& part) {
-      if (part.is_first) load_middle<PLANES>(column, sums.own);
-      for_each_tap<PLANES>(column, part, sums.own, add);
+      if (VISITS == 2 && part.is_first) load_middle<PLANES>(column, sums.own);
+      for_each_tap<PLANES, EACH_WAY>(column, part, sums.own, add);  // unrolled, it compiles slowly
     });
 
     EACH_OWN(j) if (GRAD_PARAMETERS && j < column.count) {
-      EACH_GUIDE_CHANNEL(g) by_sigma[g] += sums.by_sigma[g][j] / 2;
-      for_each_spatial_axis([&](int a) { metric.spread[a] -= sums.by_spatial_sigma[a][j] / 4; });
+      EACH_GUIDE_CHANNEL(g) by_sigma[g] += sums.by_sigma[g][j] / VISITS;
+      for_each_spatial_axis([&](int a) {
+        metric.spread[a] -= sums.by_spatial_sigma[a][j] / (2 * VISITS);
+      });
     }
-    UNROLL for (int i = 0; i < 2; ++i) metric.by_parameter[i] += sums.by_parameter[i] / 2;
+    UNROLL for (int i = 0; i < 2; ++i) metric.by_parameter[i] += sums.by_parameter[i] / VISITS;
     EACH_CHANNEL(c) EACH_OWN(j) if (MASKED && sums.own[M][j] == 0) sums.grad_x[c][j] = 0;
     EACH_GUIDE_CHANNEL(g) EACH_OWN(j)
       sums.grad_guide[g][j] =
           sums.grad_guide[g][j] * metric.inverse_sigma[g] * metric.inverse_sigma[g];
-    const Channels<Stored, CHANNELS> own_x(grad_x, tile, tile.first_channel);
+    const Channels<Result, CHANNELS> own_x(grad_x, tile, tile.first_channel);
     const Channels<float, GUIDE_CHANNELS> own_guide(grad_guide, tile, first_guide);
     if (GRAD_X) own_x.store(column, sums.grad_x, tile.repeated);
     if (GRAD_GUIDE) own_guide.store(column, sums.grad_guide);

@@ -62,6 +62,7 @@ def pool_backward(job: Chunked, tile: int, first: int, count: int) -> None:
     """`grad_x += w * K * grad_y`. With `d = sum(c) grad_y * x`, K gets `w * d` and w `K * d`."""
     weight, place, lane = job.tap_weight, job.tiles[tile], tile * lanes(job)
     x, grad_x, grad_y = job.x.planes + place, job.grad_x.planes + place, job.grad_y.planes + lane
+    wants_x = bool(job.grad_x.address) if READS_X else True
     for head in range(*heads_of(job, first, count)):
         low, end = channels_of(job, head, first, count)
         kernel = kernel_rows(job, job.kernel, tile, head)
@@ -74,7 +75,7 @@ def pool_backward(job: Chunked, tile: int, first: int, count: int) -> None:
                 g, at = load(grad_y, c * job.output_spans.pitch), c * job.x_pitch + tap.x_offset
                 if READS_X:
                     dot = fma(g, load(x, at), dot)
-                if job.grad_x.address:
+                if wants_x:
                     store(grad_x, at, fma(weighted, g, load(grad_x, at)))
             if READS_X:
                 store(grad_kernel, row, fma(dot, w, load(grad_kernel, row)))

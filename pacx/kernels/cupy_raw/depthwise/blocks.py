@@ -20,9 +20,11 @@ from pacx.kernels.cupy_raw.plan.schedule import (
 from pacx.spec.geometry import Axis
 
 VALUE_REGISTERS = 200  # of a thread, for sums and their factors
-LONGEST_LOOP = 2800  # instructions, so that they stay in the instruction cache
+LONGEST_LOOP = 3600  # of the costs below, so that its instructions stay in the instruction cache
 TALLEST_PATCH = 64  # a thread keeps a bit of the mask for each row
-MOST_TAP_ROWS, MOST_WARPS = 16, 8  # of a part of the window
+POWERS = (1, 2, 4, 8, 16)
+MOST_TAP_ROWS = 16  # of a part of the window
+MOST_WARPS = 8  # so that each thread can have all its registers
 # In a thread's instructions, what it costs to load a value of K, to copy a piece of a patch, to
 # copy a value of W, and to meet one more cache line.
 KERNEL_LOAD, PATCH_COPY, FILTER_COPY, CACHE_LINE = 8, 6, 20, 128
@@ -89,9 +91,11 @@ class Work(NamedTuple):
     def _apply_blocks(self) -> Iterator[tuple[float, Block]]:
         down, across, at_once = self.down, self.across, self._at_once
         products = self.group_sources * (self.group_owns + self.is_filtered)
-        shapes = product(self._own_rows(), (1, 2, 4, 8), (64, 128, 256), (1, 2, 4, 8, 16))
-        for rows, strips, threads, groups in shapes:
-            slices, taps = threads // (self.width * strips), rows * down.window // down.up
+        shapes = product(self._own_rows(), (1, 2, 3, 4, 6, 8), POWERS, POWERS)
+        for rows, strips, slices, groups in shapes:
+            threads, taps = self.width * strips * slices, rows * down.window // down.up
+            if threads % WARP or not 2 <= threads // WARP <= MOST_WARPS or groups % at_once:
+                continue
             column = taps * (KERNEL_LOAD + groups * products)
             column += groups * self.group_sources * self._loads(rows, down.window)
             registers = taps + rows * groups * self.group_owns
@@ -100,7 +104,7 @@ class Work(NamedTuple):
             block = Block(
                 rows, strips, slices, slices * groups, down.window, across.window, threads
             )
-            if is_too_large or not slices or groups % at_once or self._is_too_tall(block):
+            if is_too_large or self._is_too_tall(block):
                 continue
             cost = threads * column * across.window / across.up + self._staging(block)
             cost *= self._tiles_down(block) * ceil_div(self.groups, block.step)
@@ -115,7 +119,7 @@ class Work(NamedTuple):
             rounded_up(ceil_div(down.window, parts), down.up) if parts > 1 else down.window
             for parts in range(1, 9)
         }
-        shapes = product(self._own_rows(), (1, 2, 4), sorted(heights), (1, 2, 4, 8, 16))
+        shapes = product(self._own_rows(), (1, 2, 4), sorted(heights), POWERS)
         for rows, strips, height, turns in shapes:
             lanes, taps = self.width * strips, rows * height // down.up
             loaded = (rows + self._source_rows(rows, height)) * (4 if self._at_once > 1 else 1)
@@ -190,7 +194,7 @@ def _cheapest(blocks: Iterator[tuple[float, Block]], room: int) -> Block:
         cost, block = option
         resident = (room + RESERVED_BYTES) // (block.shared_bytes + RESERVED_BYTES)
         lack = max(RESIDENT_THREADS / (resident * block.threads), 1)
-        return float(cost * lack**0.5 * (1.1 if resident == 1 else 1))
+        return float(cost * lack ** (1 / 3) * (1.1 if resident == 1 else 1))
 
     if fitting := [option for option in blocks if option[1].shared_bytes <= room]:
         return min(fitting, key=with_waits)[1]

@@ -31,13 +31,13 @@ DEVICE void add_column(const TapColumn& taps, const Stack<const float>& kernel,
     UNROLL for (int i = 0; i < GROUP_SOURCES; ++i)
       UNROLL for (int row = 0; row < THREAD_SOURCE_ROWS; ++row) {
         const int group = group_of(load);
-        const auto values = patch.channels<AT_ONCE>(group * GROUP_SOURCES + i,
-                                                    first_source_row() + row, taps.column);
+        Channels<SourcePatch> values;
+        values.load(patch, group * GROUP_SOURCES + i, first_source_row() + row, taps.column);
         UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
           const int y = row * UP.y - ROW_LEAD - r * STRIDE.y;
           if (below(y, WINDOW.y)) UNROLL for (int own = 0; own < LOAD_OWNS; ++own) {
             const int c = own / GROUP_OWNS, filter = filter_of(group + c, i, own % GROUP_OWNS);
-            const float value = widen(values[c]);
+            const float value = values[c];
             float& sum = sums[load][own][r];
             sum = FILTERED ? fmaf(filters(filter, taps.x, y), k[r][y] * value, sum)
                            : fmaf(k[r][y], value, sum);

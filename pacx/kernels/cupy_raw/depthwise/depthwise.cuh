@@ -47,6 +47,22 @@ using OwnPatch = PicturePatch<Result, OWN_ACCESS, STEP_GROUPS * GROUP_OWNS, TILE
 // The groups that one load from a patch serves. If several, each has one channel.
 constexpr int AT_ONCE = SourcePatch::PLANE_DEPTH;
 
+// AT_ONCE channels of a patch's pixel. Half ones stay two to a register until they are used.
+template <class Patch> struct Channels {
+  static constexpr bool IN_PAIRS = AT_ONCE == 8 && Patch::INTERLEAVED;
+  using Values = typename Either<IN_PAIRS, Packet<Word, 4>, Packet<Stored, AT_ONCE>>::Type;
+  Values values;
+
+  DEVICE void load(const Patch& patch, int first, int row, int column) {
+    if constexpr (IN_PAIRS) values = load_shared<Values>(patch.at(first, row, column));
+    else values = patch.template channels<AT_ONCE>(first, row, column);
+  }
+  DEVICE float operator[](int c) const {
+    if constexpr (IN_PAIRS) return widen_half<Stored>(values[c / 2], c % 2);
+    else return widen(values[c]);
+  }
+};
+
 DEVICE int first_row() { return strip() % TILE_STRIPS * OWN_ROWS; }
 DEVICE int first_source_row() { return strip() % TILE_STRIPS * (OWN_ROWS * STRIDE.y / UP.y); }
 DEVICE int slice() { return strip() / TILE_STRIPS % TILE_SLICES; }

@@ -85,20 +85,19 @@ depthwise_grad(Tiles tiles, Sizes sizes, Image<const float> mask, Image<const St
     if (has_taps) ROLLED for (int turn = 0; turn / PAIRS * TILE_SLICES * AT_ONCE < count; ++turn) {
       const int group = (turn / PAIRS * TILE_SLICES + slice()) * AT_ONCE;
       const int input = turn % GROUP_SOURCES, output = turn % PAIRS / GROUP_SOURCES;
-      Packet<Stored, AT_ONCE> xs[THREAD_SOURCE_ROWS], gs[OWN_ROWS];
-      UNROLL for (int row = 0; row < THREAD_SOURCE_ROWS; ++row)
-        xs[row] = sources(i).channels<AT_ONCE>(group * GROUP_SOURCES + input,
-                                               first_source_row() + row, taps.column);
+      Channels<SourcePatch> xs[THREAD_SOURCE_ROWS];
+      Channels<OwnPatch> gs[OWN_ROWS];
+      UNROLL for (int r = 0; r < THREAD_SOURCE_ROWS; ++r)
+        xs[r].load(sources(i), group * GROUP_SOURCES + input, first_source_row() + r, taps.column);
       UNROLL for (int r = 0; r < OWN_ROWS; ++r)
-        gs[r] = grads(i).channels<AT_ONCE>(group * GROUP_OWNS + output, first_row() + r,
-                                           own_column());
+        gs[r].load(grads(i), group * GROUP_OWNS + output, first_row() + r, own_column());
       UNROLL for (int c = 0; c < AT_ONCE; ++c) {
         const int filter = filter_of(group + c, input, output);
         float sums[SUMS] = {};
         UNROLL for (int r = 0; r < OWN_ROWS; ++r)
           UNROLL for (int y = 0; y < PART.y; ++y) {
             if (!is_whole(r, y)) continue;
-            const float grad = widen(gs[r][c]), value = widen(xs[source_row(r, y)][c]);
+            const float grad = gs[r][c], value = xs[source_row(r, y)][c];
             float& sum = grad_k[r][y];
             if (GRAD_KERNEL) sum = FILTERED ? fmaf(filters(i)(filter, taps.x, y), grad * value, sum)
                                             : fmaf(grad, value, sum);
@@ -114,7 +113,7 @@ depthwise_grad(Tiles tiles, Sizes sizes, Image<const float> mask, Image<const St
       if (GRAD_BIAS && place.share == 0 && warp() == 0 && input == 0)
         UNROLL for (int c = 0; c < AT_ONCE; ++c) {
           float sum = 0;
-          UNROLL for (int r = 0; r < OWN_ROWS; ++r) sum += widen(gs[r][c]);
+          UNROLL for (int r = 0; r < OWN_ROWS; ++r) sum += gs[r][c];
           const float total = add_across_lanes<1>(&sum);
           if (lane() % SLICE_LANES == 0 && group + c < count)
             bias_shares[(first + group + c) * GROUP_OWNS + output] = total;

@@ -155,7 +155,7 @@ class Sweep:
         part = picture_tiles.shared_room(self.builder, max(blocks[0].threads, 2 * WARP))
         options = [(blocks[0], part), *[(block, whole) for block in blocks]]
         for shape, room in options:
-            for step, buffers in product(steps, (4, 3, 2)):
+            for step, buffers in product(steps, (3, 2)):
                 block = shape._replace(step=step, buffers=buffers)
                 if (shared_bytes := size(block, room)) <= room:
                     return block._replace(shared_bytes=shared_bytes)

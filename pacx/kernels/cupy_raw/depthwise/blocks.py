@@ -20,7 +20,7 @@ from pacx.kernels.cupy_raw.plan.schedule import (
 from pacx.spec.geometry import Axis
 
 VALUE_REGISTERS = 200  # of a thread, for sums and their factors
-LONGEST_LOOP = 3600  # of the costs below, so that its instructions stay in the instruction cache
+LONGEST_LOOP = 4200  # of the costs below, so that its instructions stay in the instruction cache
 TALLEST_PATCH = 64  # a thread keeps a bit of the mask for each row
 POWERS = (1, 2, 4, 8, 16)
 MOST_TAP_ROWS = 16  # of a part of the window
@@ -91,13 +91,14 @@ class Work(NamedTuple):
     def _apply_blocks(self) -> Iterator[tuple[float, Block]]:
         down, across, at_once = self.down, self.across, self._at_once
         products = self.group_sources * (self.group_owns + self.is_filtered)
-        shapes = product(self._own_rows(), (1, 2, 3, 4, 6, 8), POWERS, POWERS)
+        shapes = product(self._own_rows(), (1, 2, 3, 4, 6, 7, 8), POWERS, POWERS)
         for rows, strips, slices, groups in shapes:
             threads, taps = self.width * strips * slices, rows * down.window // down.up
             if threads % WARP or not 2 <= threads // WARP <= MOST_WARPS or groups % at_once:
                 continue
             column = taps * (KERNEL_LOAD + groups * products)
-            column += groups * self.group_sources * self._loads(rows, down.window)
+            loads = self._loads(rows, down.window) + self.is_filtered * down.window
+            column += groups * self.group_sources * loads
             registers = taps + rows * groups * self.group_owns
             registers += self.is_filtered * at_once * self.group_owns * min(down.window, rows + 4)
             is_too_large = registers > VALUE_REGISTERS or column > LONGEST_LOOP
@@ -159,8 +160,8 @@ class Work(NamedTuple):
         return self._source_rows(block.rows, block.tap_rows) > TALLEST_PATCH
 
     def _loads(self, rows: int, tap_rows: int) -> int:
-        """A load from shared memory is as dear as two products."""
-        return 2 * self._source_rows(rows, tap_rows)
+        """A load from shared memory is as dear as three products."""
+        return 3 * self._source_rows(rows, tap_rows)
 
     def _copies(self, access: int, channels: int, pixels: int) -> float:
         piece = self._at_once if access == INTERLEAVED else self.run if access == WIDE else 1

@@ -23,7 +23,7 @@ constexpr int TILE_STRIPS = 4, TILE_SLICES = 1;
 constexpr int STEP_GROUPS = 16;     // in a patch
 constexpr int GROUP_SOURCES = 1, GROUP_OWNS = 1;
 constexpr int SOURCE_ACCESS = 2, OWN_ACCESS = 2;  // see picture.cuh
-constexpr int ROW_RUN = 4;              // elements of a row that a wide copy moves
+constexpr int ROW_RUN = 4;          // elements of a row that a wide copy moves
 constexpr int SOURCE_COLUMNS = 40, SOURCE_PITCH = 40;
 constexpr bool FILTERED = true;     // there is a W
 constexpr bool ONE_FILTER = false;  // that all channels share, as pooling's `w`

@@ -151,7 +151,7 @@ class Sweep:
         # A step has a sector of each pixel. Pixels that straddle sectors gain from having two.
         straddles = self.source_access == CHANNELS_LAST
         longest = 16 if self.is_half or (straddles and whole >= ROOMY_CARD) else 8
-        steps = [longest] if self.on_tensor_cores else [longest, 8, 4, 2]
+        steps = [longest] if self.on_tensor_cores else [longest, 8, 4]
         part = picture_tiles.shared_room(self.builder, max(blocks[0].threads, 2 * WARP))
         options = [(blocks[0], part), *[(block, whole) for block in blocks]]
         for shape, room in options:

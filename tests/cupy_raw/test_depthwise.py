@@ -81,6 +81,15 @@ KINDS = {
         "float32",
     ),
     "a stride and a mask": (masked(grouped((2, 8, 9, 20), 8, 8, 3, True, stride=2)), "float16"),
+    "a masked signal": (masked(grouped((3, 8, 45), 8, 8, 15)), "float32"),
+    "a stride and a border": (
+        Sample(
+            "pool",
+            {"x": (1, 8, 9, 12), "kernel": (1, 1, 5, 3, 5, 6)},
+            {"kernel_size": (5, 3), "stride": 2, "padding": "same", "border": "reflect"},
+        ),
+        "float32",
+    ),
     "transposed": (UPSAMPLING, "float32"),
     "attention": (
         attention((1, 16, 13, 24), (11, 11), scale=np.array(0.4), dilation=(1, 2)),
@@ -93,7 +102,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_call_keeps_a_nan_where_the_reference_does(kind):
     def edit(arguments):
-        arguments["x"][0, 1, -1, -1] = np.nan
+        arguments["x"][0, 1].flat[-1] = np.nan
 
     for variants in check(VARIANT, *KINDS[kind]).variants:
         assert VARIANT.name in variants.split("+")

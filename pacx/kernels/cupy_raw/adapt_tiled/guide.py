@@ -91,7 +91,8 @@ class TunedGuide:
         problem, (rows, columns) = self.builder.problem, self.sites
         if by_input:
             rows, columns = self.geometry.input
-        if self.border != "shift" or self.builder.stage.kind == "fused":  # see `listed`
+        # With "shift", a stack's size sets the order of its taps, unless it is the stage's own.
+        if self.border != "shift" or self.builder.stage.kind == "fused":
             columns = pictures.rounded_up(columns, ROW_ALIGNMENT)
         shape = (problem.batch * problem.heads, self.geometry.taps, rows, columns)
         return self.builder.scratch(name, shape, dtype)

@@ -8,7 +8,6 @@ constexpr Point WINDOW = {1, 7, 7};
 #endif
 
 constexpr int TAP_COUNT = WINDOW.y * WINDOW.x;
-constexpr int TILE_COLUMNS = WARP;
 
 // The bits of an access, which says how a kernel meets a picture.
 constexpr int CHANNELS_LAST = 1;  // channels are the fastest axis

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from pacx.kernels.cupy_raw.plan.arguments import NamedLayout, View, pointer
 from pacx.kernels.cupy_raw.plan.builder import Builder
-from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES, VECTOR_BYTES, WARP, Argument, ceil_div
+from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES, VECTOR_BYTES, Argument, ceil_div
 from pacx.kernels.cupy_raw.plan.variant import Needs, needs_float32
 from pacx.spec.geometry import Shape
 
 OLDEST_CAPABILITY = 80
 LARGEST_WINDOW = 9
 LONGEST_AXIS = 2**30  # kernels count positions in 32 bits
-TILE_COLUMNS = WARP
 CHANNELS_LAST, WIDE = 1, 2  # the bits of an access
 
 
 def needs(builder: Builder) -> Needs:
-    """What every kernel over these headers needs."""
+    """What a kernel over these headers needs, if it uses tensor cores and reads no mask."""
     geometry = builder.problem.geometry
     yield from needs_float32(builder, OLDEST_CAPABILITY)
     yield builder.rank == 2, "two spatial axes"

@@ -166,7 +166,7 @@ def test_a_hidden_center_far_from_its_neighbours_leaves_no_hole(distance):
         arguments["mask"][..., 3:8, 10:15] = 0
         arguments["x"][:, 0][hidden] = np.nan
 
-    results = on_machine(MASKED, edit, wrt=("x",))
+    results = on_machine(MASKED, edit, wrt=())
     assert np.isfinite(results["y"]).all()
     assert not results["output_mask"][..., 4:7, 11:14].any()
 

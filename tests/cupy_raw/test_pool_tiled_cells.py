@@ -32,7 +32,7 @@ REST = {
     "twice, in lanes": (case(80, (9, 11), (18, 22), 5, heads=2, last=True), "bfloat16", 0),
     "twice, a window of 7": (case(20, (9, 11), (18, 22), 7, last=True), "float32", 0),
     "four times": (case(9, (9, 5), (36, 20), (3, 5), border="edge", **SOFTMAX), "bfloat16", 0),
-    "the largest window": (case(5, (7, 12), (7, 13), 11, border="reflect"), "float32", 0),
+    "the largest window": (case(5, (4, 12), (4, 13), 11, border="reflect"), "float32", 0),
     "twice, in ragged lanes": (case(37, (5, 9), (10, 18), 3, last=True), "float16", 0),
     "twice, offset": (case(8, (17, 17), (34, 34), (5, 3), border="zeros"), "bfloat16", 1),
     "offset lanes": (case(32, (3, 9), (6, 18), 3, last=True, **SOFTMAX), "float32", 1),

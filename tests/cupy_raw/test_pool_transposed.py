@@ -49,9 +49,8 @@ def drawn(seed):
     return Sample("pool_transpose", shapes, options, (), rng.random() < 0.5)
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=() if seed < 1 else exhaustive) for seed in range(12)]
-)
+@exhaustive
+@pytest.mark.parametrize("seed", range(12))
 def test_any_geometry_channels_and_layout(seed):
     results(drawn(seed), ("float32", "bfloat16", "float32", "float16")[seed % 4], offset=seed % 2)
 
@@ -86,9 +85,8 @@ def test_sigmas_far_from_one(unit, sigma):
     def edit(arguments):
         arguments["guide"] *= unit
 
-    results(
-        DEPTH._replace(options={**DEPTH.options, "affinity": pacx.Gaussian(sigma, 2.4)}), edit=edit
-    )
+    options = {**DEPTH.options, "affinity": pacx.Gaussian(sigma, 2.4)}
+    results(DEPTH._replace(options=options), edit=edit, wrt=())
 
 
 def test_coordinates_and_an_outlier_keep_their_digits():

@@ -1,4 +1,4 @@
-// The instructions of sm_80 and later that the tuned kernels are built from, as inline PTX.
+// The instructions that the tuned kernels are built from, as inline PTX. Some need sm_80.
 // Each has a stand-in of the same name in tests/cupy_raw/host/primitives.h.
 //
 // Below, a lane is 4 * g + q, and T is Half, BFloat16 or Tf32.
@@ -142,9 +142,9 @@ DEVICE void load_matrices(Word (&w)[COUNT], const void* row) {
 
 template <class T> DEVICE void mma(float (&c)[4], const Word (&a)[2], Word b);
 
-// c += a b, for 16 rows and 8 columns, summed along two chunks of 16 bytes (16 halves, 8 Tf32).
-//   a[i]    row g + 8 * (i % 2), word q of chunk i / 2
-//   b0, b1  column g, word q of chunks 0 and 1
+// c += a b, for 16 rows and 8 columns, summed along two vectors of 16 bytes (16 halves, 8 Tf32).
+//   a[i]    row g + 8 * (i % 2), word q of vector i / 2
+//   b0, b1  column g, word q of vectors 0 and 1
 //   c[i]    row g + 8 * (i / 2), column 2q + i % 2
 template <class T> DEVICE void mma(float (&c)[4], const Word (&a)[4], Word b0, Word b1) {
 #define MMA(shape, type)                                                    \
@@ -162,7 +162,7 @@ template <class T> DEVICE void mma(float (&c)[4], const Word (&a)[4], Word b0, W
 #undef MMA
 }
 
-// The same along one chunk, of a 16-bit type.
+// The same along one vector, of a 16-bit type.
 template <class T> DEVICE void mma(float (&c)[4], const Word (&a)[2], Word b) {
 #define MMA(shape, type)                                             \
   asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32" \

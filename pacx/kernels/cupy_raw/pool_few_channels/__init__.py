@@ -1,1 +1,1 @@
-"""Pooling of a few channels, with K only in registers."""
+"""Pooling of a few channels, ordinary or transposed, with K only in registers."""

@@ -149,7 +149,7 @@ template <class Fill> struct Patch {
 
   // Stores each thread's only column by way of shared memory, with adjacent threads on adjacent
   // channels.
-  DEVICE void store_by_channel(const Image<Stored>& image, const float (&values)[CHANNELS][OWN]) const {
+  DEVICE void store_by_channel(const Image<Stored>& image, const float (*values)[OWN]) const {
     const auto result = [](int c, unsigned thread) {
       return reinterpret_cast<Rows*>(shared_memory()) + c * (THREADS + 1) + thread;
     };

@@ -51,11 +51,11 @@ class Gather(Means):
         shares = self._shares(sources) if self.beside_shares else builder.view("grad_y")
         grad_x, grad_guide = builder.view("grad_x"), builder.view("grad_guide")
         if not self.transposed:
-            self._gather(self._over_inputs(), sources, shares, grad_x, grad_guide)
+            self._gather(self._over_inputs(), sources, shares, grad_x, grad_guide, {})
             return
         if builder.wanted != {"x"}:
             grad_guide = builder.from_zero("grad_guide")  # so that two kernels may write it
-            self._gather(self.geometry, sources, shares, ABSENT, grad_guide, AS_INPUT=False)
+            self._gather(self.geometry, sources, shares, ABSENT, grad_guide, {"AS_INPUT": False})
         if grad_x.array or grad_guide.array:
             self._gather_sites(shares, grad_x, self.at_inputs(grad_guide))
 
@@ -101,9 +101,9 @@ class Gather(Means):
             if result.array
         }
         terms = {n: builder.scratch(f"sites of {n}", shape).view(3) for n, shape in shapes.items()}
-        own = [terms.get(name, ABSENT) for name in results]
-        constants = {"AS_OUTPUT": False, "TAP_STEP": up, "FULL_WINDOW": self.geometry.window}
-        self._gather(sites, self.sources(is_swapped=True), shares, *own, **constants)
+        of_x, of_guide = (terms.get(name, ABSENT) for name in results)
+        ways: Constants = {"AS_OUTPUT": False, "TAP_STEP": up, "FULL_WINDOW": self.geometry.window}
+        self._gather(sites, self.sources(is_swapped=True), shares, of_x, of_guide, ways)
         for name, (batch, channels, *_) in shapes.items():
             builder.launch(
                 "sum_sites",
@@ -120,7 +120,7 @@ class Gather(Means):
         shares: View,
         grad_x: View,
         grad_guide: View,
-        **ways: int | tuple[int, ...],
+        ways: Constants,
     ) -> None:
         builder, problem, block = self.builder, self.builder.problem, self._block(geometry)
         assert block

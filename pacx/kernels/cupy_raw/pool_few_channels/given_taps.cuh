@@ -29,8 +29,8 @@ DEVICE void stage_input(const Tile& tile, const Part& part, const Image<const St
   });
 }
 
-// Where a stack has a column's taps. MIRRORED, the column is of inputs, and its tap t stands for
-// the opposite tap of the output that it reads there.
+// A cursor on a Stack, which finds a column's taps by adding. MIRRORED, the column is of inputs,
+// and its tap t stands for the opposite tap of the output that it reads there.
 template <class T, bool MIRRORED = false> struct ColumnTaps {
   const int count;
   T* const head;

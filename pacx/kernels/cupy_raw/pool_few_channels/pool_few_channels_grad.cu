@@ -25,7 +25,8 @@ constexpr int SHARES = 4;
 constexpr bool AS_OUTPUT = true, AS_INPUT = true;  // the ways in which an own pixel counts
 #endif
 
-// Else the affinity is a Gaussian with no mask or w, and the two ways of a pair are one sum.
+// For an ordinary Gaussian with no mask or w, the two ways of a pair are one sum. Else each is
+// taken by itself, and needs the output's gain and least distance.
 constexpr bool EACH_WAY = SHARES == CHANNELS + 3;
 constexpr bool SLOPES = GRAD_GUIDE || GRAD_PARAMETERS;
 constexpr int VISITS = AS_OUTPUT + AS_INPUT;  // of each pair
@@ -44,9 +45,10 @@ struct Gather {
   float by_parameter[2] = {};  // of an InversePower
 
   // With one way only, the own pixels' planes come from memory: these channels, from plane `first`.
+  // All positions of a site read its input.
   template <class T, int N>
   DEVICE void fetch(const Column& column, const Channels<const T, N>& channels, int first) {
-    const Point top = per_axis([&](int a) { return column.top[a] / (AS_OUTPUT ? 1 : TAP_STEP[a]); });
+    const Point top = per_axis([&](int a) { return column.top[a] / DILATION[a]; });
     EACH_OWN(j) UNROLL for (int c = 0; c < N; ++c)
       if (j < column.count) own[first + c][j] = widen(*channels.at(c, top, j * UP.y));
   }

@@ -1,8 +1,8 @@
 // The tiles of the kernels that own outputs, over two axes with no dilation.
 //
-// A thread owns a SPAN of outputs with one home, so each cell that it reads serves them all. A
-// home's outputs make `parts` spans on each axis; where the ratio is not whole, some spans are
-// partly empty. A block owns a TILE of spans, and so at most as many homes.
+// A thread owns a SPAN of one cell's outputs, so each input that it reads serves them all. A cell's
+// outputs make `parts` spans on each axis; where the ratio is not whole, some spans are partly
+// empty. A block owns a TILE of spans, and so at most as many cells.
 #pragma once
 #include "../common/cell_kernel.cuh"
 #include "cell_patch.cuh"

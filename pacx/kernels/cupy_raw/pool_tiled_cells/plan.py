@@ -87,6 +87,10 @@ class _Teams(NamedTuple):
         pitch = pictures.rounded_up(columns - run, 2 * run) + run if lanes == 1 else columns
         return cls(lanes, phases, inputs, tile, pitch, rows * pitch * lanes)
 
+    def fit(self, builder: Builder) -> bool:
+        room = builder.target.shared_bytes // (2 * VECTOR_BYTES)
+        return max(self.phases) <= MAX_PHASES and self.patch_vectors <= min(room, MAX_PATCH_VECTORS)
+
 
 def _span(band: CellBand, most: Sequence[int]) -> Triple:
     """Up to two by two pixels, within `most`, whose K a thread has registers for."""
@@ -154,38 +158,36 @@ class TiledPooling(CellPooling):
             doubled.launch(builder)
             return
         teams = _Teams.of(band, self.lanes)
-        fits = teams.patch_vectors <= min(
-            MAX_PATCH_VECTORS, builder.target.shared_bytes // (2 * VECTOR_BYTES)
-        )
-        is_foldable = geometry.border != "shift" and all(a.pad < a.input for a in geometry.axes)
         is_deep = self.channels >= self.vector
-        if max(teams.phases) > MAX_PHASES or not (
-            fits and is_foldable and is_deep and band.is_whole
-        ):
+        if not (is_deep and band.is_whole and geometry.border != "shift" and teams.fit(builder)):
             super().grad_input(band, kernel, grad_x, softmaxes)
             return
+        constants: Constants = {
+            "PHASES": teams.phases,
+            "FULL_CELLS": tuple(map(mul, geometry.input, teams.phases[1:])) == geometry.output,
+            "INPUTS": teams.inputs,
+            "TILE": teams.tile,
+            "OUTPUT_PITCH": teams.pitch,
+        }
 
-        def launch(result: NamedLayout, view: View) -> None:
+        def launch(result: NamedLayout, origin: Triple) -> None:
+            view = result.view(2)._replace(origin=origin)
             stacks = (*kernel.stack(), *(softmaxes or ABSENT.stack()))
-            constants: Constants = {
-                "WHOLE_VECTORS": self._has_vectors(result, builder.arrays["grad_y"]),
-                "PHASES": teams.phases,
-                "FULL_CELLS": tuple(map(mul, geometry.input, teams.phases[1:])) == geometry.output,
-                "INPUTS": teams.inputs,
-                "TILE": teams.tile,
-                "OUTPUT_PITCH": teams.pitch,
-            }
-            tiles = [*map(ceil_div, view.size, teams.tile)][1:]
-            arguments = (*self.pictures("mask", "grad_y"), stacks, view.image())
-            name = "pool_tiled_cells_grad_input"
-            self._launch(name, band, tiles, arguments, constants, teams.patch_vectors, teams.lanes)
+            self._launch(
+                "pool_tiled_cells_grad_input",
+                band,
+                [*map(ceil_div, view.size, teams.tile)][1:],
+                (*self.pictures("mask", "grad_y"), stacks, view.image()),
+                {**constants, "WHOLE_VECTORS": self._has_vectors(result, builder.arrays["grad_y"])},
+                teams.patch_vectors,
+                teams.lanes,
+            )
 
         if geometry.border in ("absent", "zeros"):
-            launch(builder.arrays["grad_x"], grad_x)
+            launch(builder.arrays["grad_x"], (0, 0, 0))
             return
         with picture_tiles.folded_afterwards(builder, builder.arrays["grad_x"]) as padded:
-            origin = (0, *[-axis.pad for axis in geometry.axes])
-            launch(padded, padded.view(2)._replace(origin=origin))
+            launch(padded, (0, *[-axis.pad for axis in geometry.axes]))
 
     def softmaxes(self) -> Argument | None:
         """The stack of each output's `Softmax`, if the gradient of `x` needs it."""

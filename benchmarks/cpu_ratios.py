@@ -32,11 +32,12 @@ WORKER = """
 import functools, sys, time, torch
 from pacx.bench.measure import keeping_memory
 from pacx.bench.rivals import Contest, Setting
-from pacx.bench.workloads import every_workload
+from pacx.bench import workloads
 
 @functools.lru_cache(2)
 def contenders(name, layout):
-    contest = Contest(every_workload()[name], Setting("cpu", sys.argv[1]), layout)
+    workload = workloads.WORKLOADS.get(name) or workloads.every_workload()[name]
+    contest = Contest(workload, Setting("cpu", sys.argv[1]), layout)
     contest.check_pacx(whole_bytes=0)
     return {"pacx": contest.pacx, "plain": contest.rival("plain")}
 

@@ -6,12 +6,14 @@ import shutil
 import pytest
 
 from pacx.kernels import disk_cache
+from pacx.kernels.numba_cpu import jit
 from pacx.kernels.numba_cpu.ops import conv
 from tests.subprocesses import finish, run_python, start_python
 
 # It prints what a small routine computes, and whether that came from disk.
 ONE_ROUTINE = """
 import ctypes, numpy as np
+from pacx.kernels.numba_cpu import jit
 from pacx.kernels.numba_cpu import jit
 from pacx.kernels.numba_cpu.ops import steps
 routine, values = jit.compiled(steps.clear, "float64"), np.ones(3)
@@ -58,6 +60,11 @@ def test_a_routine_is_stale_once_anything_that_it_imports_changes():
     names = {name.rpartition(".")[2] for name in disk_cache._dependencies(conv.__name__)}
     assert {"conv", "adapt", "transpose", "product", "emit", "job"} <= names
     assert "blocking" not in names
+
+
+def test_a_routine_that_is_specialised_twice_is_named_for_both_constants():
+    twice = [jit.specialised(jit.specialised(conv.convolve_deep, A=a), B=1) for a in (0, 1)]
+    assert [routine.__name__ for routine in twice] == ["convolve_deep_0_1", "convolve_deep_1_1"]
 
 
 def test_numba_disable_jit_holds_for_the_users_functions_alone(tmp_path):

@@ -95,7 +95,7 @@ def specialised(routine: Routine, **constants: Any) -> Routine:
     Numba drops the branches that a constant rules out before it compiles them.
     """
     source = cast(FunctionType, routine)
-    variant = FunctionType(source.__code__, source.__globals__ | constants)
+    variant = FunctionType(source.__code__, source.__globals__ | constants, source.__name__)
     variant.__annotations__ = source.__annotations__
     for value in constants.values():
         variant.__name__ += f"_{value:d}" if isinstance(value, int) else ""

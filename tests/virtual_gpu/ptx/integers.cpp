@@ -132,6 +132,15 @@ Instruction compare_integers(Statement& s) {
   });
 }
 
+// Two 16-bit numbers times two bytes, plus c. NVRTC uses it for small offsets.
+Instruction dot_product_of_two(Statement& s) {
+  const int from = 16 * s.require({"lo", "hi"});
+  s.require({"u32"}), s.require({"u32"});
+  return elementwise<3>(s, [=](u64 a, u64 b, u64 c) -> u64 {
+    return (a & 0xffff) * u8(b >> from) + (a >> 16 & 0xffff) * u8(b >> (from + 8)) + c;
+  });
+}
+
 // It also packs and unpacks: `mov.b32 {low, high}, whole`.
 Instruction move(Statement& s) {
   const int bits = s.take_type().bytes() * 8;
@@ -179,6 +188,7 @@ Decoders integer_decoders() {
       {"bfind", find_top_bit},
       {"mul", multiply<false>},
       {"mad", multiply<true>},
+      {"dp2a", dot_product_of_two},
       {"div", divide<false>},
       {"rem", divide<true>},
       {"min", extreme<false>},

@@ -5,7 +5,6 @@ from __future__ import annotations
 from math import prod
 
 from pacx.kernels.cupy_raw.common import picture_tiles, pictures
-from pacx.kernels.cupy_raw.common.cells import BORDERS
 from pacx.kernels.cupy_raw.common.picture_tiles import INTERLEAVED, Tiles
 from pacx.kernels.cupy_raw.common.pictures import CHANNELS_LAST, WIDE
 from pacx.kernels.cupy_raw.depthwise.blocks import Block, Work
@@ -13,7 +12,7 @@ from pacx.kernels.cupy_raw.general.bands import Map
 from pacx.kernels.cupy_raw.plan.arguments import ABSENT, NamedLayout, View, partials, pointer
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.schedule import Argument, Constants, ceil_div
-from pacx.spec.geometry import Axis
+from pacx.spec.geometry import BORDERS, Axis
 
 
 class Launches:
@@ -93,9 +92,10 @@ class Launches:
             source = CHANNELS_LAST
         if own & CHANNELS_LAST and (source != INTERLEAVED or self.own.dtype != self.source.dtype):
             own &= ~WIDE
-        sizes = (groups // problem.heads, *[count // groups for count in channels])
+        sources, owns = (count // groups for count in channels)
+        sizes = (groups // problem.heads, sources, owns, bool(self.weight))
         dtypes = (self.source.dtype, self.own.dtype)
-        return Work(down, across, width, *sizes, bool(self.weight), *dtypes, source, own, run)
+        return Work(down, across, width, *sizes, *dtypes, source, own, run)
 
     def _tiles(self, block: Block, shares: int) -> Tiles:
         (planes, rows, columns), step = self.map.own, self.work.down.dilation

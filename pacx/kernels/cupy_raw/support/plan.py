@@ -6,11 +6,12 @@ from collections.abc import Callable
 from math import prod
 
 from pacx.kernels.contract import Layouts
-from pacx.kernels.cupy_raw.common.cells import BORDERS, CellBand
+from pacx.kernels.cupy_raw.common.cells import CellBand
 from pacx.kernels.cupy_raw.plan.arguments import NamedLayout, View, partials, pointer
 from pacx.kernels.cupy_raw.plan.builder import BUSY_BLOCKS, Builder
 from pacx.kernels.cupy_raw.plan.schedule import THREADS, WARP, WARPS, Constants, ceil_div
 from pacx.kernels.stages import Array, Stage, is_result
+from pacx.spec.geometry import BORDERS
 from pacx.spec.problem import Problem
 
 PIECE = 16 * WARP  # the elements of a line that one warp of pad.cu takes

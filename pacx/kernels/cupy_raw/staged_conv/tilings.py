@@ -312,6 +312,7 @@ def grad_weight(layer: Layer) -> Iterator[Tiling]:
         summing = step.times(warps * lattice.sites / (summed * column_warps))
         moving = patch.moving(input_vectors).plus(own.moving(output_vectors))
         moving = moving.plus(Work(0, kernel_bytes / 100, kernel_bytes / 50, kernel_bytes))
+        moving = moving._replace(waits=moving.waits * min(4 / warps, 1))  # more warps take turns
 
         sizes = {"INPUT_FRAGMENTS": input_fragments, "OUTPUT_FRAGMENTS": output_fragments}
         sizes |= dict(zip(("INPUT_WARPS", "OUTPUT_WARPS", "COLUMN_WARPS"), count, strict=True))

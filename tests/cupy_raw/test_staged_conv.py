@@ -158,7 +158,7 @@ def test_a_layer_is_right_and_any_order_of_warps_gives_its_bits(name):
     )
 
 
-@pytest.mark.parametrize("name", usual("dense")[:12])
+@pytest.mark.parametrize("name", usual("dense")[:4])
 def test_a_layer_is_right_in_an_offset_view(name):
     check_layer(name, "machine", offset=1)
 

@@ -12,7 +12,9 @@
 namespace {
 
 // Changes of path: see `Program::steer`.
-enum Control { NONE, BRANCH, BRANCH_IF_DIVERGED, JUMP, EXIT, BSYNC, WARPSYNC, BARRIER };
+enum Control {
+  NONE, BRANCH, BRANCH_IF_DIVERGED, BRANCH_IF_ALL, JUMP, EXIT, BSYNC, WARPSYNC, BARRIER
+};
 
 struct Step {
   bool decoded = false;
@@ -33,8 +35,8 @@ void decode_control(Instruction& in, Step& step) {
     step.condition = in.take_predicate(0, "PT");
   };
   if (name == "BRA" || (name == "CALL" && in.take("REL") && in.take("NOINC"))) {
-    mark(in.take("DIV") ? BRANCH_IF_DIVERGED : BRANCH);
-    in.ignore({"U"});
+    // BRA.U is a shortcut for lanes that all agree. ptxas tests again after it, with a BSSY.
+    mark(in.take("DIV") ? BRANCH_IF_DIVERGED : in.take("U") ? BRANCH_IF_ALL : BRANCH);
     step.target = in.integer(-1);
   } else if (name == "RET" || name == "BRX") {  // to a register's byte offset, plus a fixed one
     mark(JUMP);
@@ -142,7 +144,7 @@ struct Program {
         const Event event = {u32(current), u32(trace->sectors.size()), !mask};
         trace->current = &trace->blocks.back()[warp.number].emplace_back(event);
       }
-      if (!mask) continue;
+      if (!mask || (step.control == BRANCH_IF_ALL && mask != path.lanes)) continue;
       if (step.action) act(step, warp, mask);
       else if (step.control != BRANCH_IF_DIVERGED || path.lanes != warp.alive) {
         if (mask != path.lanes) warp.paths.push_back({path.next + 1, path.lanes & ~mask});

@@ -142,7 +142,7 @@ def test_indices_of_64_bits(monkeypatch):
 
 
 def variants(function, arguments, capability, last):
-    steps = plan_call(function, arguments, "float32", capability, channels_last=last)
+    steps = plan_call(function, arguments, "float16", capability, channels_last=last)
     return [step.plan.variant.split("+") for step in steps]
 
 

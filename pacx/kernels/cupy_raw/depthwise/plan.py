@@ -9,10 +9,18 @@ from pacx.kernels.cupy_raw.general.bands import Band
 from pacx.kernels.cupy_raw.plan.arguments import ABSENT, NamedLayout, View, contiguous_strides
 from pacx.kernels.cupy_raw.plan.builder import MAX_32_BIT_SIZE, Builder
 from pacx.kernels.cupy_raw.plan.variant import Needs, Sample, Variant, needs_float32
+from pacx.spec.problem import Problem
 
 FEWEST_CHANNELS = 8  # of one head, in pooling
 LARGEST_GROUP, MOST_PAIRS = 8, 16  # a group's inputs or outputs, and their product
 LARGEST_STRIDE = 8
+
+
+def has_small_groups(problem: Problem) -> bool:
+    """Whether a convolution's groups would leave a tensor core's tiles nearly empty."""
+    groups, channels = problem.options.groups, max(problem.in_channels, problem.out_channels)
+    pairs = problem.in_channels * problem.out_channels // groups**2
+    return groups > 1 and channels <= LARGEST_GROUP * groups and pairs <= MOST_PAIRS
 
 
 def needs(builder: Builder) -> Needs:
@@ -22,11 +30,8 @@ def needs(builder: Builder) -> Needs:
         builder.problem.geometry.axes,
     )
     if problem.options.operator == "conv":
-        groups, channels = problem.options.groups, max(problem.in_channels, problem.out_channels)
-        pairs = problem.in_channels * problem.out_channels // groups**2
-        is_small = groups > 1 and channels <= LARGEST_GROUP * groups and pairs <= MOST_PAIRS
-        yield is_small, f"groups of at most {MOST_PAIRS} pairs of channels"
-        yield groups % problem.heads == 0, "whole groups in each head"
+        yield has_small_groups(problem), f"groups of at most {MOST_PAIRS} pairs of channels"
+        yield problem.options.groups % problem.heads == 0, "whole groups in each head"
     else:
         yield problem.in_channels >= FEWEST_CHANNELS * problem.heads, "8 channels a head or more"
     yield from needs_float32(builder, picture_tiles.OLDEST_CAPABILITY)

@@ -7,6 +7,7 @@ from math import prod
 
 from pacx.kernels.cupy_raw.common import affinity, picture_tiles
 from pacx.kernels.cupy_raw.common.pictures import rounded_up
+from pacx.kernels.cupy_raw.depthwise.plan import has_small_groups
 from pacx.kernels.cupy_raw.general.conv import MAX_COPY_ELEMENTS, operand_type
 from pacx.kernels.cupy_raw.plan.arguments import ABSENT, NamedLayout, View, lift, pointer
 from pacx.kernels.cupy_raw.plan.builder import Builder
@@ -40,6 +41,8 @@ def needs(builder: Builder) -> Needs:
     head_channels = problem.in_channels // problem.heads
     yield problem.heads == 1 or head_channels >= 4, "4 channels a head or more"  # each reads K anew
     conv = Convolution(builder)
+    # `depthwise` is far cheaper for those, even where K must first be stored.
+    yield conv.is_given or not has_small_groups(problem), "larger groups, or else a stored K"
     if not (conv.is_given or conv.guide):
         is_plain = conv.is_plain and not (problem.options.normalize or "sigma" in builder.wanted)
         is_ordinary = not (geometry.transposed or conv.is_bordered)

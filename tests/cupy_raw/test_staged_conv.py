@@ -76,6 +76,7 @@ LAYERS = {
     "a spatial sigma": (layer((2, 8, 17, 33), 9, 2, (3, 7), affinity=SPATIAL, shared=True), "tf32"),
     "less padding": (layer((1, 5, 37, 45), 12, 9, 7, padding=(0, 2), dilation=(1, 2)), "float16"),
     "a window of 9": (layer((1, 16, 17, 33), 24, 4, 9, normalize=True, **LAST), "float16"),
+    "a window of 15": (layer((1, 16, 17, 24), 8, 2, 15), "float16"),
     "one channel": (layer((3, 1, 16, 33), 1, 1, 3), "bfloat16"),
     "transposed and normalised": (layer((1, 9, 13, 37), 5, 3, 5, normalize=True, **UP), "float16"),
     "transposed with no padding": (
@@ -351,10 +352,8 @@ def test_a_new_large_size_of_the_same_alignment_compiles_nothing(options):
 def test_every_card_has_room_for_the_usual_layers(capability, window, precision):
     forms = [{}, {"dilation": 2}, {**UP, "padding": window // 2}]
     for sample in [layer((1, 64, 99, 99), 64, 8, window, **form) for form in forms]:
-        # In 99 KB, there is no room for 81 taps of K beside their gradient.
-        backward = "general" if (capability, window) == (86, 9) else VARIANT.name
         steps = plans(sample, precision, capability)
-        assert [plan.variant.split("+")[-1] for plan in steps] == [VARIANT.name, backward]
+        assert [plan.variant for plan in steps] == [VARIANT.name] * 2
         for plan in steps:
             most = max(launch.shared_bytes for launch in plan.launches)
             assert most <= GpuTarget(capability).shared_bytes

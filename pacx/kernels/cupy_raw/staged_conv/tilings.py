@@ -234,8 +234,10 @@ def grad_input(layer: Layer, result: Access, wants_kernel: bool) -> Iterator[Til
     vectors, rows = layer.vectors(layer.outputs), PACKED_ROWS
     slab_sizes = sorted({min(vectors, size) for size in (2, 4, 6, 8)})
     most = min(ceil_div(layer.segment, FRAGMENT_CHANNELS), 6)
+    # Beside a wide window's K and its gradient, there may be room for only two warps' sites.
+    counts = (4, 8, 2) if layer.lattices[0].taps > 64 else (4, 8)
     for lattice, warps, fragments, slab in product(
-        layer.lattices, (4, 8), range(1, most + 1), slab_sizes
+        layer.lattices, counts, range(1, most + 1), slab_sizes
     ):
         (depth, down, across), sites, phases = lattice.axes, lattice.sites, lattice.phases
         channel_warps = _channel_warps(lattice, warps, rows)

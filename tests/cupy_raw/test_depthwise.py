@@ -157,4 +157,5 @@ def test_wide_and_strided_windows_fit_every_card(capability):
         )
         arguments = {"center": arrays["x"], "guide": arrays["x"], "kernel_size": max(window, 11)}
         arguments |= {"dilation": 2, "padding": "same"}
-        assert variants(pacx.correlate, arguments, capability, last) == [[VARIANT.name]] * 2
+        steps = variants(pacx.correlate, arguments, capability, last)
+        assert {name for step in steps for name in step} <= {VARIANT.name, "pool_wide_windows"}

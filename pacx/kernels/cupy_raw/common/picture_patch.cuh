@@ -32,6 +32,13 @@ struct PicturePatch {
     return values;
   }
 
+  // Two half values of a channel, in adjacent columns from an even one.
+  DEVICE void store_pair(int channel, int row, int column, Word pair) const {
+    T* element = at(channel, row, column);
+    if constexpr (INTERLEAVED) element[0].bits = pair, element[PLANE_DEPTH].bits = pair >> 16;
+    else store_shared(element, pair);
+  }
+
   // Four blocks of 8 channels by 8 columns, of which a lane names number `lane() / 8`. Their rows
   // in the registers are channels if CHANNEL_ROWS, else columns.
   template <bool CHANNEL_ROWS>

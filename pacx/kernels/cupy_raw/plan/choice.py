@@ -23,6 +23,7 @@ from pacx.kernels.cupy_raw.pool_few_channels import plan as pool_few_channels
 from pacx.kernels.cupy_raw.pool_large_cells import plan as pool_large_cells
 from pacx.kernels.cupy_raw.pool_many_channels import plan as pool_many_channels
 from pacx.kernels.cupy_raw.pool_tiled_cells import plan as pool_tiled_cells
+from pacx.kernels.cupy_raw.pool_wide_windows import plan as pool_wide_windows
 from pacx.kernels.cupy_raw.staged_conv import plan as staged_conv
 from pacx.kernels.cupy_raw.support import plan as support
 from pacx.kernels.stages import Stage, is_result
@@ -33,6 +34,7 @@ SPARE_SCRATCH_BYTES = 2**29  # that a variant may have, beyond the size of the c
 VARIANTS: list[Variant] = [
     pool_few_channels.VARIANT,
     pool_many_channels.VARIANT,
+    pool_wide_windows.VARIANT,
     depthwise.VARIANT,
     pool_given_taps.VARIANT,
     pool_large_cells.VARIANT,

@@ -65,13 +65,7 @@ template <class T> struct BandProduct : BandShape {
       UNROLL for (int half = 0; half < 2; ++half) {
         const Word pair = pack_pair<T>(sums[r][2 * half], sums[r][2 * half + 1]);
         not_finite = fma_pairs<T>(pair, 0, not_finite);
-        T* element = own_patch.at(lane() / 4 + 8 * half, row() + r, column() + lane() % 4 * 2);
-        if constexpr (OwnPatch::INTERLEAVED) {
-          element[0].bits = pair;
-          element[OwnPatch::PLANE_DEPTH].bits = pair >> 16;
-        } else {
-          store_shared(element, pair);
-        }
+        own_patch.store_pair(lane() / 4 + 8 * half, row() + r, column() + lane() % 4 * 2, pair);
       }
     if (not_finite & 0x7fff7fff) sum_again(patch, own_patch);
   }

@@ -114,3 +114,11 @@ def test_every_gradient_equals_a_finite_difference(target, kind, border):
         return {**given, "affinity": affinity, **options}
 
     assert_gradients_equal_differences(target, pacx.pool, arguments, arrays, rng)
+
+
+@pytest.mark.against_reference
+@pytest.mark.parametrize("channels", [2, 8])
+def test_an_even_window_moves_inward_too(target, channels):
+    x, kernel = noise((1, channels, 9, 11), (1, 1, 2, 4, 9, 11))
+    options = {"padding": "same", "dilation": 2, "border": "shift"}
+    target.compare(pacx.pool, x, None, (2, 4), kernel=kernel, **options)

@@ -19,7 +19,7 @@ def grad_logits(builder: Builder, mapping: Map, slope: View) -> None:
     sharing = ((batch, mapping.batch // batch), (heads, builder.problem.heads // heads))
     elements, pixels = batch * heads * prod(mapping.window), prod(mapping.own)
     is_shared = view.size != builder.problem.geometry.lifted().output
-    splits, blocks, table = 1, ceil_div(elements * pixels, THREADS), None
+    splits, blocks, table = 1, ceil_div(batch * heads * pixels, THREADS), None
     if is_shared:
         splits = min(ceil_div(pixels, 8 * THREADS), ceil_div(BUSY_BLOCKS, elements))
         blocks = splits * elements

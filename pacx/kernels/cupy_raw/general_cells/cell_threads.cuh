@@ -93,23 +93,30 @@ struct Input {
   }
 
   // Calls f(t, first, end) for each run of outputs along an axis whose tap t reads this input.
-  // Near an edge, the border may bring it into the window of any home within reach.
   template <class F> DEVICE void for_each_run(int a, F f) const {
     if (a < 3 - RANK) return f(0, 0, 1);
     const CellAxis& axis = cells.axes[a];
-    const int reach = (WINDOW[a] - 1) * DILATION[a], last = int(axis.inputs - 1);
-    const int zone = BORDER == SHIFT ? reach + DILATION[a] : reach;
-    const bool is_near_edge = BORDER > ZEROS && (i[a] <= zone || i[a] >= last - zone);
-    const int step = BORDER == SHIFT ? DILATION[a] : 1;
-    ROLLED for (int t = 0; t < WINDOW[a]; ++t) {
-      const int usual = i[a] + int(axis.pad) - t * DILATION[a];
-      const int spare = !is_near_edge ? 0 : BORDER == SHIFT ? reach : 2 * reach;
-      ROLLED for (int home = usual - spare; home <= usual + spare; home += step) {
-        if (home < 0 || home > last) continue;
-        const int start = axis.window_start(home, WINDOW[a], DILATION[a]);
-        if (axis.source(start + t * DILATION[a]) == i[a])
-          f(t, axis.first_output(home), axis.first_output(home + 1));
+    const int step = DILATION[a], reach = (WINDOW[a] - 1) * step, last = int(axis.inputs - 1);
+    if (BORDER == SHIFT) {  // the first window and the last are those of every home beyond them
+      const int lowest = i[a] < reach + step ? (i[a] + reach / 2) % step : i[a] - reach / 2;
+      const int highest = last - i[a] < reach + step ? last : i[a] + reach / 2;
+      int first = axis.first_output(lowest);
+      ROLLED for (int home = lowest; home <= highest; home += step) {
+        if (step > 1) first = axis.first_output(home);
+        const int end = axis.first_output(home + 1);
+        f((i[a] - axis.window_start(home, WINDOW[a], step)) / step, first, end);
+        first = end;
       }
+      return;
+    }
+    // Near an edge, the border may bring the input into the window of any home within reach.
+    const bool is_near_edge = BORDER > ZEROS && (i[a] <= reach || i[a] >= last - reach);
+    const int spare = is_near_edge ? 2 * reach : 0;
+    ROLLED for (int t = 0; t < WINDOW[a]; ++t) {
+      const int usual = i[a] + int(axis.pad) - t * step;
+      ROLLED for (int home = max(usual - spare, 0); home <= min(usual + spare, last); ++home)
+        if (axis.source(home - int(axis.pad) + t * step) == i[a])
+          f(t, axis.first_output(home), axis.first_output(home + 1));
     }
   }
 

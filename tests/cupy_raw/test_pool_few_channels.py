@@ -62,7 +62,6 @@ LAYERS = {
             channels_last=True,
             shapes={"mask": (2, 1, 13, 35)},
             return_mask=True,
-            border="zeros",
         ),
         "float32",
     ),
@@ -105,6 +104,13 @@ def check_layer(name, rig):
 )
 def test_a_layer_is_right_whole_and_in_an_offset_view(name):
     check_layer(name, "machine")
+
+
+@exhaustive
+def test_forward_reads_a_border_of_zeros_beside_a_mask():
+    sample, precision = LAYERS["groups of masked channels, channels-last"]
+    sample = sample._replace(options={**sample.options, "border": "zeros"})
+    assert check(VARIANT, sample, precision, "machine", wrt=()).variants == [VARIANT.name]
 
 
 def on_machine(sample, edit, **options):

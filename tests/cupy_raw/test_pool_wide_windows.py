@@ -1,4 +1,4 @@
-"""Half-precision pooling with a given K in wide windows, on tensor cores."""
+"""Half-precision pooling in wide windows, on tensor cores."""
 
 import numpy as np
 import pytest
@@ -25,8 +25,31 @@ def given(shape, window, dilation=(1, 1), padding=None, heads=1, last=False):
     return Sample("pool", shapes, options, channels_last=last)
 
 
+def guided(window, shapes=(), **options):
+    shapes = {"x": (2, 32, 12, 36), "guide": (2, 2, 12, 36), **dict(shapes)}
+    return Sample("pool", shapes, {"kernel_size": window, "padding": "same", **options})
+
+
+ATTENTION = {"affinity": pacx.DotProduct(0.5, heads=2), "normalize": True}
 # Each with its dtype, and where its arrays lie or the card.
 KINDS = {
+    "attention": (
+        guided(11, {"center": (2, 2, 12, 36)}, border="shift", **ATTENTION),
+        "float16",
+        {},
+    ),
+    "a reflected border and a weight": (
+        guided(11, {"weight": (11, 11)}, border="reflect", **ATTENTION)._replace(
+            channels_last=True
+        ),
+        "float16",
+        {},
+    ),
+    "a border of zeros": (
+        guided((9, 13), {"guide": (2, 17, 12, 36), "weight": (9, 13)}, border="zeros"),
+        "bfloat16",
+        {},
+    ),
     "heads, channels last": (given((2, 32, 11, 35), (11, 11), heads=2, last=True), "float16", {}),
     "odd sizes": (given((1, 19, 19, 21), (11, 11), (2, 3)), "bfloat16", {}),
     "several shares": (given((1, 136, 3, 40), (5, 21), (1, 2)), "float16", {"capability": 86}),

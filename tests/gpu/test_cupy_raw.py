@@ -33,7 +33,7 @@ def test_a_warm_call_allocates_its_result_and_one_scratch_array_and_only_launche
 def test_cupy_13_names_a_stream_its_own_way(monkeypatch):
     stream = cupy.cuda.Stream(non_blocking=True)
     monkeypatch.setattr(cupy.cuda, "Stream", object)
-    assert launcher._stream.__wrapped__(stream.ptr).ptr == stream.ptr
+    assert launcher.cupy_stream.__wrapped__(stream.ptr).ptr == stream.ptr
 
 
 def test_a_call_leaves_the_stream_that_was_chosen_by_use():

@@ -6,6 +6,7 @@ site is one output or, transposed, `up` x `up` of them: each tap is whole for ju
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
 from typing import NamedTuple
@@ -122,6 +123,17 @@ class TunedGuide:
             times_kernel = not self.takes_plain_gradient
             self.make_slopes(slopes, slopes, kernel, times_kernel, by_input)
         self.gather(slopes, by_input)
+
+    def pull_back(self, kernel: NamedLayout, write: Callable[[NamedLayout, bool], None]) -> None:
+        """`backward`, after `write(stack, times_kernel)` has put the gradient of K in a stack."""
+        if self.needs_kernel_again:
+            slopes = self.stack("slopes", "float32")
+            write(slopes, False)
+            self.make_slopes(slopes, slopes, kernel)
+            self.gather(slopes)
+        else:  # K's last reader replaces it by the slopes
+            write(kernel, not self.takes_plain_gradient)
+            self.backward(kernel)
 
     @property
     def needs_kernel_again(self) -> bool:

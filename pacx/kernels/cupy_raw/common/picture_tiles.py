@@ -115,6 +115,18 @@ def patch_pitch(dtype: str, access: int, columns: int, width: int, strip_rows: i
 
 
 @contextmanager
+def adjoint_result(builder: Builder) -> Iterator[tuple[NamedLayout, Shape]]:
+    """Where an adjoint of stride 1 writes the gradient of `x`, and the padding that it then has."""
+    geometry, result = builder.problem.geometry, builder.arrays["grad_x"]
+    spans = tuple([(axis.window - 1) * axis.dilation for axis in geometry.axes])
+    if geometry.border in ("absent", "zeros"):
+        yield result, tuple([n - axis.pad for n, axis in zip(spans, geometry.axes, strict=True)])
+    else:
+        with folded_afterwards(builder, result) as padded:
+            yield padded, spans
+
+
+@contextmanager
 def folded_afterwards(builder: Builder, result: NamedLayout) -> Iterator[NamedLayout]:
     """Scratch for the gradient of an input with its border, which then is folded into `result`."""
     geometry, (batch, channels, *size) = builder.problem.geometry, result.shape

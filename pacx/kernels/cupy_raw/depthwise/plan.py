@@ -53,7 +53,7 @@ def needs(builder: Builder) -> Needs:
 
 
 def plan(builder: Builder) -> None:
-    band, weight = Band.of(builder, builder.problem.geometry), _weight(builder)
+    band, weight = Band.of(builder, builder.problem.geometry), builder.weight_or_scale()
     guide = None if "kernel" in builder.arrays else TunedGuide(builder)
     made = guide.adapt("float32") if guide else None
     kernel = _stack_view(builder, made) if made else builder.view("kernel")
@@ -70,23 +70,13 @@ def plan(builder: Builder) -> None:
         return
     if builder.wanted <= {"x", "weight", "bias"}:
         launches.gradients(kernel, ABSENT)
-    elif guide and guide.needs_kernel_again:
-        slopes = guide.stack("slopes", "float32")
-        launches.gradients(kernel, _stack_view(builder, slopes))
-        guide.make_slopes(slopes, slopes, made)
-        guide.gather(slopes)
-    elif guide and made:  # K's last reader replaces it by the slopes
-        launches.gradients(kernel, kernel, not guide.takes_plain_gradient)
-        guide.backward(made)
+    elif guide and made:
+        guide.pull_back(
+            made,
+            lambda stack, times: launches.gradients(kernel, _stack_view(builder, stack), times),
+        )
     else:
         launches.gradients(kernel, builder.view("grad_kernel"))
-
-
-def _weight(builder: Builder) -> NamedLayout | float:
-    numbers = builder.numbers.get("weight")
-    return (
-        numbers.values[0] if numbers and len(numbers.values) == 1 else builder.pooling_weight() or 1
-    )
 
 
 def _stack_view(builder: Builder, stack: NamedLayout) -> View:

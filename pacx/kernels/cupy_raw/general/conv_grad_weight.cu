@@ -58,7 +58,7 @@ KERNEL conv_grad_weight(Extent extent, Field column_tiles, Field splits, Field s
           UNROLL for (int c = 0; c < SLAB; ++c)
             convert(strip[c], column_tile()[c * LINE + lane()]);
         },
-        [](Index) {});
+        [](Index) {}, SLAB);
     Real* const copy = copies.data + offset + opaque_zero();
     product.drain([&](int o, const Real* sums) {
       Real* result = copy + (row + o) * Index(copies.output);

@@ -2,8 +2,8 @@
 //
 //     grad_logits[n,h,t,q] = -2 * sum of slope[n,h,t,q] over whatever shares that logit
 //
-// A thread writes the taps of one output. If all outputs share the logits, `splits` blocks take each
-// tap, and each warp writes its share, for sum_rows. A fractional tap has no slope.
+// A thread writes the taps of one output. If all outputs share the logits, `splits` blocks take
+// each tap, and each warp writes its share, for sum_rows. A fractional tap has no slope.
 #include "phase.cuh"
 
 #ifndef PLANNED

@@ -39,7 +39,7 @@ template <class T> struct Sums {
     UNROLL for (int i = 0; i < HEIGHT / 16; ++i) sums[i][0] = sums[i][1] = SumFragment{};
   }
 
-  DEVICE void multiply() {
+  DEVICE void multiply(int) {
     __syncwarp();  // the warp acts as one, and its threads may have parted over their loads
     UNROLL for (int k = 0; k < DEPTH; k += 2 * Factors::LENGTH) {
       ColumnFragment<T> columns[2];
@@ -67,15 +67,15 @@ template <class T> struct RegisterSums {
       UNROLL for (int j = 0; j < 8; ++j) sums[i][j] = 0;
   }
 
-  DEVICE void multiply() {
+  DEVICE void multiply(int width) {
     ROLLED for (int v = 0; v < VECTORS; ++v) {
       Vector<T> columns[8];
-      UNROLL for (int j = 0; j < 8; ++j)
+      UNROLL for (int j = 0; 4 * j < width; ++j)
         columns[j] = vector_at(column_tile<T>(), 4 * j + lane() % 4, v);
       UNROLL for (int i = 0; i < HEIGHT / 8; ++i) {
         const Vector<T> row = vector_at(row_tile<T>(), 8 * i + lane() / 4, v);
         UNROLL for (int k = 0; k < Factors::LENGTH; ++k)
-          UNROLL for (int j = 0; j < 8; ++j) sums[i][j] += row.part[k] * columns[j].part[k];
+          UNROLL for (int j = 0; 4 * j < width; ++j) sums[i][j] += row.part[k] * columns[j].part[k];
       }
     }
   }
@@ -94,8 +94,9 @@ template <> struct Sums<double> : RegisterSums<double> {};
 struct Product : Sums<Operand> {
   // Sums `steps` pairs of tiles. fetch(step) reads global memory into registers, and commit()
   // moves those to the tiles, so that each step's loads fly while the one before is multiplied.
+  // Only the first `width` columns of each warp are wanted.
   template <class Fetch, class Commit, class Done>
-  DEVICE void run(Index steps, Fetch fetch, Commit commit, Done done) {
+  DEVICE void run(Index steps, Fetch fetch, Commit commit, Done done, int width = WARP) {
     clear();
     ROLLED for (Index step = -1; step < steps; ++step) {
       if (step >= 0) {
@@ -104,7 +105,7 @@ struct Product : Sums<Operand> {
         __syncthreads();  // these have been written
       }
       if (step + 1 < steps) fetch(step + 1);
-      if (step >= 0) multiply(), done(step);
+      if (step >= 0) multiply(width), done(step);
     }
   }
 

@@ -153,6 +153,11 @@ class Builder:
         values = self.numbers["weight"].values
         return self.put_numbers("weight", values * (self.problem.geometry.taps // len(values)))
 
+    def weight_or_scale(self) -> NamedLayout | float:
+        """W or `w`, unless one number serves all taps."""
+        values = self.numbers["weight"].values if "weight" in self.numbers else ()
+        return float(values[0]) if len(values) == 1 else self.pooling_weight() or 1.0
+
     def zero(self, array: NamedLayout) -> None:
         _check_dense(array)
         blocks = ceil_div(array.size, 8 * THREADS)

@@ -31,14 +31,15 @@ def needs(builder: Builder) -> Needs:
 
 
 def _suits_many_channels(builder: Builder) -> bool:
-    """`pool_many_channels` keeps K in registers. That is quicker, except in float32 beyond 7 x 7,
-    where it leaves a thread only two outputs."""
+    """`pool_many_channels` keeps K in registers. That is quicker, except on ordinary cores beyond
+    7 x 7, where it leaves a thread only two outputs."""
     problem, geometry = builder.problem, builder.problem.geometry
     channels = problem.in_channels // problem.heads
     if channels < 8 or builder.rank != 2 or max(geometry.window) > 9 or geometry.transposed:
         return False
     is_light = channels + problem.guide_channels // problem.heads < MOST_PLANES
-    is_cramped = builder.stored == "float32" and geometry.taps > 49
+    on_tensor_cores = builder.stored != "float32" and geometry.axes[1].dilation == 1
+    is_cramped = geometry.taps > 49 and not on_tensor_cores
     return builder.target.capability >= 80 and not (builder.is_forward and is_light and is_cramped)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from pacx.affinity import DotProduct
 from pacx.kernels.cupy_raw.adapt_tiled.guide import TunedGuide
 from pacx.kernels.cupy_raw.common import picture_tiles
-from pacx.kernels.cupy_raw.plan.arguments import NamedLayout
 from pacx.kernels.cupy_raw.plan.builder import Builder
 from pacx.kernels.cupy_raw.plan.variant import Needs, Sample, Variant
 from pacx.kernels.cupy_raw.pool_many_channels.sweep import Sweep
@@ -36,7 +35,8 @@ def plan(builder: Builder) -> None:
 
     kernel = guide.adapt("float32") if guide else arrays["kernel"]
     if "x" in builder.wanted:
-        _grad_input(builder, kernel, weight)
+        with picture_tiles.adjoint_result(builder) as (result, back):
+            Sweep(builder, arrays["grad_y"], result, back, weight, adjoint=True).apply(kernel)
     if builder.wanted == {"x"}:
         return
     sweep = Sweep(builder, arrays["x"], arrays["grad_y"], pad, weight)
@@ -46,17 +46,6 @@ def plan(builder: Builder) -> None:
     # K's last reader replaces it by the slopes.
     sweep.gradients(kernel, kernel, slopes=not guide.takes_plain_gradient)
     guide.backward(kernel)
-
-
-def _grad_input(builder: Builder, kernel: NamedLayout, weight: NamedLayout | None) -> None:
-    geometry, arrays = builder.problem.geometry, builder.arrays
-    spans = [(axis.window - 1) * axis.dilation for axis in geometry.axes]
-    if geometry.border in ("absent", "zeros"):
-        pad = tuple([span - axis.pad for span, axis in zip(spans, geometry.axes, strict=True)])
-        Sweep(builder, arrays["grad_y"], arrays["grad_x"], pad, weight, adjoint=True).apply(kernel)
-        return
-    with picture_tiles.folded_afterwards(builder, arrays["grad_x"]) as padded:
-        Sweep(builder, arrays["grad_y"], padded, tuple(spans), weight, adjoint=True).apply(kernel)
 
 
 _GUIDED = Sample(

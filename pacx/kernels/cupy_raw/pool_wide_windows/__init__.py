@@ -1,1 +1,1 @@
-"""Half-precision pooling with a given K in wide windows, and wide cost volumes."""
+"""Half-precision pooling in wide windows, and wide cost volumes."""

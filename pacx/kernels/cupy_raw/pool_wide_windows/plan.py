@@ -1,13 +1,16 @@
-"""Plans half-precision pooling with a given K in wide windows: see `wide_windows.cuh`."""
+"""Plans half-precision pooling in wide windows: see `wide_windows.cuh`."""
 
 from __future__ import annotations
 
+from functools import partial
+
+from pacx.kernels.cupy_raw.adapt_tiled.guide import TunedGuide
 from pacx.kernels.cupy_raw.common import picture_tiles, pictures
 from pacx.kernels.cupy_raw.common.picture_tiles import Tiles, patch_bytes
 from pacx.kernels.cupy_raw.common.pictures import WIDE, picture, rounded_up
-from pacx.kernels.cupy_raw.plan.arguments import NamedLayout
+from pacx.kernels.cupy_raw.plan.arguments import NamedLayout, partials, pointer
 from pacx.kernels.cupy_raw.plan.builder import Builder
-from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES, WARP, Constants, ceil_div
+from pacx.kernels.cupy_raw.plan.schedule import ITEM_BYTES, WARP, Argument, Constants, ceil_div
 from pacx.kernels.cupy_raw.plan.variant import Needs, Sample, Variant, needs_float32
 from pacx.spec.geometry import Shape
 
@@ -21,53 +24,67 @@ SUM_FRAGMENTS = 10  # for each of a warp's rows, that a thread's registers hold
 
 def needs(builder: Builder) -> Needs:
     problem, geometry, arrays = builder.problem, builder.problem.geometry, builder.arrays
-    yield "kernel" in arrays and not problem.masked, "a given K, with no mask"
+    yield not (problem.masked or geometry.transposed), "no mask or transposition"
     dtypes = {arrays[name].dtype for name in arrays.keys() & {"x", "y", "grad_x"}}
     yield dtypes in ({"float16"}, {"bfloat16"}), "a half type"
     yield from needs_float32(builder, pictures.OLDEST_CAPABILITY)
     yield problem.in_channels >= FRAGMENT * problem.heads, f"{FRAGMENT} channels a head or more"
     yield geometry.taps >= FEWEST_TAPS, f"{FEWEST_TAPS} taps or more"
-    yield not geometry.transposed and geometry.border == "absent", "no transposition or border"
     yield from picture_tiles.needs(builder, LARGEST_WINDOW)
     is_near = _spans(builder)[1] <= LONGEST_REACH and geometry.axes[1].dilation <= WARP
     yield is_near, f"taps within {LONGEST_REACH + 1} columns"
     is_met = all(a.pad <= span for a, span in zip(geometry.axes, _spans(builder), strict=True))
     yield is_met, "less padding than the window spans"
-    yield "weight" not in arrays and len(_scale(builder)) == 1, "no weight for each tap"
+    is_bare = "kernel" not in arrays and not builder.has("weight")
+    yield geometry.border != "shift" or is_bare, 'a guide and no weight, with "shift"'
+    if "kernel" not in arrays:
+        yield from TunedGuide.needs(builder)
 
 
 def plan(builder: Builder) -> None:
-    arrays, pad = builder.arrays, tuple([axis.pad for axis in builder.problem.geometry.axes])
+    arrays, geometry, weight = builder.arrays, builder.problem.geometry, builder.weight_or_scale()
+    guide = None if "kernel" in arrays else TunedGuide(builder)
+    kernel = guide.adapt("float32") if guide else arrays["kernel"]
+    own = arrays["y" if builder.is_forward else "grad_y"]
+    launches = _Launches(builder, arrays["x"], own, tuple([a.pad for a in geometry.axes]), weight)
     if builder.is_forward:
-        _Launch(builder, arrays["x"], arrays["y"], pad).apply(adjoint=False)
+        launches.apply(kernel, adjoint=False)
     if "x" in builder.wanted:
-        back = tuple([span - each for span, each in zip(_spans(builder), pad, strict=True)])
-        _Launch(builder, arrays["grad_y"], arrays["grad_x"], back).apply(adjoint=True)
-    if "kernel" in builder.wanted:
-        _Launch(builder, arrays["x"], arrays["grad_y"], pad).grad_kernel()
+        with picture_tiles.adjoint_result(builder) as (result, pad):
+            _Launches(builder, own, result, pad, weight).apply(kernel, adjoint=True)
+    if guide and not builder.wanted <= {"x", "weight"}:
+        guide.pull_back(kernel, partial(launches.gradients, kernel))
+    elif builder.wanted - {"x"}:
+        launches.gradients(kernel, arrays.get("grad_kernel"), times_kernel=False)
 
 
 def _spans(builder: Builder) -> list[int]:
     return [(axis.window - 1) * axis.dilation for axis in builder.problem.geometry.axes]
 
 
-def _scale(builder: Builder) -> tuple[float, ...]:
-    return builder.numbers["weight"].values if "weight" in builder.numbers else (1,)
-
-
-class _Launch:
+class _Launches:
     """Between the picture that has the tiles, `own`, and the one that its taps read."""
 
-    def __init__(self, builder: Builder, source: NamedLayout, own: NamedLayout, pad: Shape) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        source: NamedLayout,
+        own: NamedLayout,
+        pad: Shape,
+        weight: NamedLayout | float,
+    ) -> None:
         self.builder, problem = builder, builder.problem
         self.source, self.own, self.pad = source, own, pad
+        self.weight, self.scale = (
+            (weight, 1.0) if isinstance(weight, NamedLayout) else (None, weight)
+        )
         self.geometry, self.channels = problem.geometry, problem.in_channels // problem.heads
         self.source_access = pictures.access(builder, source, SOURCE_RUN, problem.heads)
         self.own_access = pictures.access(builder, own, 8, problem.heads)
         lead = -pad[1] % SOURCE_RUN if self.source_access == WIDE else 0
         self.fragments = ceil_div(8 + lead + _spans(builder)[1], FRAGMENT)
 
-    def apply(self, adjoint: bool) -> None:
+    def apply(self, kernel: NamedLayout, adjoint: bool) -> None:
         """A block takes as many channels as fit, since they share its loads of K."""
         across = self.geometry.axes[1]
         pitch = WARP + (8 if across.dilation > 1 else 4)
@@ -79,17 +96,39 @@ class _Launch:
             if size <= self.builder.target.shared_bytes:
                 break
         constants = {"ADJOINT": adjoint, "BLOCK_CHANNELS": channels, "BUFFERS": 2}
-        self._launch("pool_wide_windows", shares, "kernel", constants, size)
+        self._launch("pool_wide_windows", shares, kernel, [], constants, size)
 
-    def grad_kernel(self) -> None:
+    def gradients(
+        self, kernel: NamedLayout, result: NamedLayout | None, times_kernel: bool
+    ) -> None:
+        """With `own` as grad_y. `result` gets the gradient of K, or its product with K."""
+        builder, table = self.builder, None
+        if "weight" in builder.wanted:
+            warps = self._tiles(1).grid[0] * TILE_ROWS
+            table = builder.scratch("weight partials", (warps, self.geometry.taps))
         down, across = self.geometry.window
         shares = ceil_div(down, SUM_FRAGMENTS // self.fragments)
         rows = ceil_div(down, shares)
         step = self._source_bytes(FRAGMENT, TILE_ROWS + rows - 1) + self._own_bytes(FRAGMENT)
         buffers = 3 if 3 * step <= self.builder.target.shared_bytes else 2
         sums = rows * across * (TILE_ROWS * WARP + 4) * ITEM_BYTES["float32"]
-        constants, size = {"PART_ROWS": rows, "BUFFERS": buffers}, max(buffers * step, sums)
-        self._launch("pool_wide_windows_grad", shares, "grad_kernel", constants, size)
+        constants = {
+            "PART_ROWS": rows,
+            "BUFFERS": buffers,
+            "TIMES_KERNEL": times_kernel,
+            "GRAD_WEIGHT": bool(table),
+        }
+        more, size = [self._taps(result), partials(table)], max(buffers * step, sums)
+        self._launch("pool_wide_windows_grad", shares, kernel, more, constants, size)
+        if table:
+            builder.total(table, builder.arrays["grad_weight"])
+
+    def _tiles(self, shares: int) -> Tiles:
+        tiles = Tiles.over(self.builder, self.own.shape[2:], TILE_ROWS, WARP)
+        return tiles._replace(shares=tiles.shares * shares)
+
+    def _taps(self, stack: NamedLayout | None) -> Argument:
+        return pictures.taps(stack, self.geometry.window, self.builder.problem.heads)
 
     def _source_bytes(self, channels: int, rows: int) -> int:
         columns = WARP - 8 + FRAGMENT * self.fragments
@@ -99,15 +138,20 @@ class _Launch:
         return patch_bytes(self.own.dtype, self.own_access, channels, TILE_ROWS, WARP)
 
     def _launch(
-        self, name: str, shares: int, stack: str, own: Constants, shared_bytes: int
+        self,
+        name: str,
+        shares: int,
+        kernel: NamedLayout,
+        more: list[Argument],
+        own: Constants,
+        shared_bytes: int,
     ) -> None:
-        builder, heads = self.builder, self.builder.problem.heads
-        tiles = Tiles.over(builder, self.own.shape[2:], TILE_ROWS, WARP)
-        tiles = tiles._replace(shares=heads * shares)
+        builder, tiles = self.builder, self._tiles(shares)
         constants = {
             **own,
-            **picture_tiles.constants(self.geometry, "absent", masked=False),
-            "PRIVATE_STACKS": False,
+            **picture_tiles.constants(self.geometry, self.geometry.border, masked=False),
+            "PRIVATE_STACKS": builder.stage.kind == "fused",
+            "WEIGHTED": bool(self.weight),
             "TILE_WIDTH": WARP,
             "PAD": (0, *self.pad),
             "SOURCE_ACCESS": self.source_access,
@@ -115,9 +159,8 @@ class _Launch:
             "SOURCE_FRAGMENTS": self.fragments,
             "SHARED_BYTES": shared_bytes,
         }
-        taps = pictures.taps(builder.arrays[stack], self.geometry.window, heads)
-        numbers = [(self.channels,), (shares,), (float(_scale(builder)[0]),)]
-        arguments = [tiles, *numbers, taps, picture(self.source), picture(self.own)]
+        arguments = [tiles, (self.channels,), (shares,), (self.scale,), pointer(self.weight)]
+        arguments += [self._taps(kernel), picture(self.source), picture(self.own), *more]
         threads = TILE_ROWS * WARP
         builder.launch(
             name, tiles.grid, arguments, constants, shared_bytes, threads, Stored=builder.stored

@@ -1,13 +1,17 @@
-// The gradient of pooling to a given K, which is also a cost volume:
+// The gradients of pooling to K and to w. The first is also a cost volume:
 //
-//     grad_K[n,h,t,q] = scale * sum over the head's channels of grad_y[n,c,q] * x[n,c,i(q,t)]
+//     match[n,h,t,q] = sum over the head's channels of grad_y[n,c,q] * x[n,c,i(q,t)]
+//     grad_K         = scale * w[t] * match, which is multiplied by K if TIMES_KERNEL
+//     grad_w[t]      = sum(n,h,q) K * match
 //
 // A block keeps the sums of PART_ROWS rows of taps in registers, while the channels stream past. It
-// writes those taps of its tile, and zero at absent ones.
+// writes those taps of its tile, and zero at absent ones. `result` may be `kernel`'s memory. Each
+// warp writes its share of grad_w.
 #include "wide_windows.cuh"
 
 #ifndef PLANNED
 constexpr int PART_ROWS = 3;
+constexpr bool TIMES_KERNEL = false, GRAD_WEIGHT = false;
 #endif
 
 constexpr int STEP_CHANNELS = 16;
@@ -50,7 +54,8 @@ struct Product {
   DEVICE void store() const {
     UNROLL for (int f = 0; f < SOURCE_FRAGMENTS; ++f)
       UNROLL for (int i = 0; i < 4; ++i) {
-        const int own = lane() % 4 * 2 + i % 2, x = tap_between(16 * f + lane() / 4 + i / 2 * 8, own);
+        const int own = lane() % 4 * 2 + i % 2;
+        const int x = tap_between(16 * f + lane() / 4 + i / 2 * 8, own);
         if (x < WINDOW.x) UNROLL for (int r = 0; r < OWN_ROWS; ++r)
           UNROLL for (int y = 0; y < PART_ROWS; ++y)
             TileSums::at({y, x}, warp_row() + r, warp_column() + own) = sums[f][r][y][i];
@@ -60,8 +65,9 @@ struct Product {
 
 // A head's rows of taps are shared out among `shares` blocks.
 RESIDENT_KERNEL(1)
-pool_wide_windows_grad(Tiles tiles, Field channels, Field shares, double scale, Taps<float> result,
-                       Picture<const Stored> x, Picture<const Stored> grad_y) {
+pool_wide_windows_grad(Tiles tiles, Field channels, Field shares, double scale, const float* filter,
+                       Taps<const float> kernel, Picture<const Stored> x,
+                       Picture<const Stored> grad_y, Taps<float> result, Partials grad_weight) {
   constexpr int BUFFER_BYTES = Inputs::BYTES + Grads::BYTES;
   static_assert(SHARED_BYTES == larger(BUFFERS * BUFFER_BYTES, TileSums::BYTES));
   const TilePlace place(tiles, TILE_ROWS);
@@ -69,14 +75,14 @@ pool_wide_windows_grad(Tiles tiles, Field channels, Field shares, double scale, 
   const int first_tap_row = take(head, shares) * PART_ROWS;
   const Pixel corner = source_of(place.corner, {first_tap_row, 0});
   const int last_row = corner.y + (TILE_ROWS + PART_ROWS - 2) * DILATION.y;
-  const bool meets_picture = corner.y < int(x.rows) && last_row >= 0;
+  const bool has_taps = BORDER != ABSENT || (corner.y < int(x.rows) && last_row >= 0);
 
   const auto inputs = [](int i) { return Inputs{shared_memory() + i * BUFFER_BYTES}; };
   const auto grads = [&](int i) { return Grads{inputs(i).memory + Inputs::BYTES}; };
   auto ring = start_ring<BUFFERS, STEP_CHANNELS>(
-      meets_picture ? channels : 0, [&](int i, int first, int count) {
+      has_taps ? channels : 0, [&](int i, int first, int count) {
         const Index channel = head * Index(channels) + first;
-        inputs(i).fetch(x, place.item, channel, count, {corner.y, corner.x - LEAD});
+        inputs(i).fetch_inputs(x, place.item, channel, count, {corner.y, corner.x - LEAD});
         grads(i).fetch(grad_y, place.item, channel, count, place.corner);
       });
   Product product;
@@ -88,10 +94,18 @@ pool_wide_windows_grad(Tiles tiles, Field channels, Field shares, double scale, 
   __syncthreads();  // the sums have been written
 
   const Pixel q = place.pixel(warp(), lane());
-  if (grad_y.holds(q)) ROLLED for (int y = 0; y < min(PART_ROWS, WINDOW.y - first_tap_row); ++y)
+  const bool is_inside = grad_y.holds(q);
+  const Index row_of_sums = place.number * Index(tiles.shares / shares) + head;
+  ROLLED for (int y = 0; y < min(PART_ROWS, WINDOW.y - first_tap_row); ++y)
     UNROLL for (int column = 0; column < WINDOW.x; ++column) {
       const Pixel tap = {first_tap_row + y, column};
-      const float sum = TileSums::at({y, column}, warp(), lane()) * float(scale);
-      result(place.item, head, tap, q) = x.holds(source_of(q, tap)) ? sum : 0;
+      const int t = tap.y * WINDOW.x + tap.x;
+      const bool is_present = is_inside && (BORDER != ABSENT || x.holds(source_of(q, tap)));
+      const float match = TileSums::at({y, column}, warp(), lane());
+      float k = 0;
+      if ((TIMES_KERNEL || GRAD_WEIGHT) && is_present) k = kernel(place.item, head, tap, q);
+      if (GRAD_WEIGHT) grad_weight.put(row_of_sums, t, is_present ? k * match : 0);
+      const float grad = match * (WEIGHTED ? filter[t] : float(scale)) * (TIMES_KERNEL ? k : 1);
+      if (result.data && is_inside) result(place.item, head, tap, q) = is_present ? grad : 0;
     }
 }

@@ -1,8 +1,8 @@
-// What both kernels of this family share. Tap t of position p reads the source p + t * DILATION - PAD.
+// What both kernels of this family share. Tap t of position p reads p + t * DILATION - PAD.
 //
 // A block owns a tile of TILE_ROWS x TILE_WIDTH positions, and a warp 8 columns of OWN_ROWS rows.
-// For one row and one row of taps, those 8 read SOURCE_FRAGMENTS x 16 adjacent sources. Tensor cores
-// take every pair of a source and a position. The pairs that are taps lie on some diagonals.
+// For one row and one row of taps, those 8 read SOURCE_FRAGMENTS x 16 adjacent sources. Tensor
+// cores take every pair of a source and a position. The pairs that are taps lie on some diagonals.
 #pragma once
 #include "../common/picture_patch.cuh"
 
@@ -10,6 +10,7 @@
 constexpr Point PAD = {0, 20, 20};
 constexpr int SOURCE_ACCESS = 2, OWN_ACCESS = 2;  // see picture.cuh
 constexpr int SOURCE_FRAGMENTS = 3;
+constexpr bool WEIGHTED = false;  // there is a w for each tap
 constexpr int BUFFERS = 2;  // of the ring
 constexpr int SHARED_BYTES = 125952;
 #endif

@@ -118,8 +118,10 @@ class StagedConv(Convolution):
             batch, *item = result.shape
             copies = builder.scratch("copies of grad_K", (shares * batch, *item))
             copies = copies._replace(strides=(prod(item), *result.strides[1:]))
-        # Absent taps have no writer, and only a K between two stages may keep them unwritten.
-        if self.is_given and (shares > 1 or not builder.stage.packing):
+        # Absent taps, and the padding of an output's row, have no writer. Only a K that no sum and
+        # no caller reads may keep them unwritten.
+        is_summed = shares > 1 and (self.is_given or self.is_bordered)
+        if is_summed or (self.is_given and not builder.stage.packing):
             builder.zero(copies)
         self._launch_grad_input(kernel, copies)
         if shares > 1:

@@ -39,9 +39,12 @@ template <bool REMAINDER> Instruction divide(Statement& s) {
 }
 
 template <bool LARGER> Instruction extreme(Statement& s) {
+  const bool rectifies = s.take("relu");
   const Integer in = s.take_type().integer();
-  return elementwise<2>(s,
-                        [=](u64 a, u64 b) { return (in.rank(a) < in.rank(b)) == LARGER ? b : a; });
+  return elementwise<2>(s, [=](u64 a, u64 b) -> u64 {
+    const u64 found = (in.rank(a) < in.rank(b)) == LARGER ? b : a;
+    return rectifies && found & in.sign ? 0 : found;
+  });
 }
 
 Instruction absolute(Statement& s) {

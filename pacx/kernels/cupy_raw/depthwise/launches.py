@@ -28,7 +28,7 @@ class Launches:
         """`weight` is W, pooling's `w`, or one number for all its taps."""
         self.builder, problem = builder, builder.problem
         self.weight = weight if isinstance(weight, NamedLayout) else None
-        self.scale = 1.0 if isinstance(weight, NamedLayout) else float(weight)
+        self.scale = 1.0 if isinstance(weight, NamedLayout) else weight
         self.convolves = problem.options.operator == "conv"
         if mapping.rank == 1:  # the items become rows, so that a thread has several positions
             items = Axis(mapping.batch, mapping.batch, window=1, stride=1, dilation=1, pad=0)

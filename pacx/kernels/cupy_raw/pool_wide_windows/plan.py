@@ -75,9 +75,8 @@ class _Launches:
     ) -> None:
         self.builder, problem = builder, builder.problem
         self.source, self.own, self.pad = source, own, pad
-        self.weight, self.scale = (
-            (weight, 1.0) if isinstance(weight, NamedLayout) else (None, weight)
-        )
+        self.weight = weight if isinstance(weight, NamedLayout) else None
+        self.scale = 1.0 if isinstance(weight, NamedLayout) else weight
         self.geometry, self.channels = problem.geometry, problem.in_channels // problem.heads
         self.source_access = pictures.access(builder, source, SOURCE_RUN, problem.heads)
         self.own_access = pictures.access(builder, own, 8, problem.heads)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import ceil
 
 import torch
 from torch import Tensor
 
 from pacx.spec.geometry import Axis, Geometry
 
-_PART_OVER_KERNEL = 4
 _ALL_TAPS = slice(None)
 
 
@@ -44,11 +42,11 @@ def parts_of(geometry: Geometry, channels: int) -> list[slice]:
     """Spans of the taps, each some whole rows of the window, to unfold one at a time.
 
     More parts need less memory. Fewer make a smaller graph, and ONNX's optimiser takes a time that
-    grows faster than the graph. So a part is a few times the size of `K`, which is stored anyway.
+    grows faster than the graph. So a part is about the size of `K`, which is stored anyway.
     """
     rows, taps = int(geometry.window[0]), int(geometry.taps)
-    count = rows if isinstance(channels, torch.SymInt) else ceil(int(channels) / _PART_OVER_KERNEL)
-    step = max(rows // count, 1) * taps // rows
+    count = rows if isinstance(channels, torch.SymInt) else int(channels)
+    step = -(-rows // count) * taps // rows
     return [_ALL_TAPS] if step == taps else [slice(t, t + step) for t in range(0, taps, step)]
 
 

@@ -23,7 +23,7 @@ CASES = {
     "logits in parts": call((1, 4, 5, 40), "logits", (1, 2, 3, 9, 5, 40), dilation=(1, 32), **SAME),
     "no softmax": call((1, 2, 9, 33), "logits", (1, 1, 3, 3, 9, 33), padding=1, border="zeros"),
     "much padding": call((2, 1, 5, 30), "kernel", (1, 1, 2, 4, 10, 37), padding=(3, 5)),
-    "groups in a volume": call((1, 11, 3, 5, 9), "kernel", (1, 1, 3, 3, 3, 3, 5, 9), padding=1),
+    "groups in a volume": call((1, 11, 3, 5, 9), "logits", (1, 1, 3, 3, 3, 3, 5, 9), padding=1),
     "an edge": call((1, 2, 6, 9), "kernel", (1, 1, 5, 5, 6, 9), padding=2, border="edge"),
 }
 

@@ -42,10 +42,10 @@ def parts_of(geometry: Geometry, channels: int) -> list[slice]:
     """Spans of the taps, each some whole rows of the window, to unfold one at a time.
 
     More parts need less memory. Fewer make a smaller graph, and ONNX's optimiser takes a time that
-    grows faster than the graph. So a part is about the size of `K`, which is stored anyway.
+    grows faster than the graph. So a part is a third of the size of `K`, which is stored anyway.
     """
     rows, taps = int(geometry.window[0]), int(geometry.taps)
-    count = rows if isinstance(channels, torch.SymInt) else int(channels)
+    count = rows if isinstance(channels, torch.SymInt) else 3 * int(channels)
     step = -(-rows // count) * taps // rows
     return [_ALL_TAPS] if step == taps else [slice(t, t + step) for t in range(0, taps, step)]
 

@@ -38,7 +38,7 @@ def test_the_graph_of_few_channels_does_not_grow_with_the_window():
 
         return len(make_fx(pool)(torch.rand(1, 3, 200)).graph.nodes)
 
-    assert nodes(169) == nodes(3) < 200
+    assert nodes(169) == nodes(9) < nodes(3) + 200
 
 
 def assert_exports(module, inputs, others):

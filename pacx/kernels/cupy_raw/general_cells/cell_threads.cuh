@@ -114,9 +114,11 @@ struct Input {
     const int spare = is_near_edge ? 2 * reach : 0;
     ROLLED for (int t = 0; t < WINDOW[a]; ++t) {
       const int usual = i[a] + int(axis.pad) - t * step;
-      ROLLED for (int home = max(usual - spare, 0); home <= min(usual + spare, last); ++home)
-        if (axis.source(home - int(axis.pad) + t * step) == i[a])
+      ROLLED for (int home = usual - spare; home <= usual + spare; ++home) {
+        if (home < 0 || home > last) continue;
+        if (axis.source(axis.window_start(home, WINDOW[a], step) + t * step) == i[a])
           f(t, axis.first_output(home), axis.first_output(home + 1));
+      }
     }
   }
 

@@ -5,6 +5,7 @@ import pytest
 from tests.cupy_raw import test_depthwise as depthwise
 from tests.cupy_raw import test_pool_large_cells as large_cells
 from tests.cupy_raw import test_pool_many_channels as many_channels
+from tests.cupy_raw import test_pool_wide_windows as wide_windows
 from tests.cupy_raw import test_tuned_guide as guide
 from tests.cupy_raw.variants import check
 
@@ -49,3 +50,11 @@ def test_the_adapt_stage_is_right_dilated_and_transposed(shape, options, where):
 )
 def test_small_groups_borders_and_masks_are_right(tests, kind):
     check(tests.VARIANT, *tests.KINDS[kind], "virtual")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.ampere
+@pytest.mark.parametrize("kind", ["attention", "a reflected border and a weight"])
+def test_wide_windows_read_their_borders(kind):
+    sample, precision, _ = wide_windows.KINDS[kind]
+    check(wide_windows.VARIANT, sample, precision, "virtual")

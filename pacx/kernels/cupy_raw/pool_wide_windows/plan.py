@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from pacx.affinity import DotProduct
 from pacx.kernels.cupy_raw.adapt_tiled.guide import TunedGuide
 from pacx.kernels.cupy_raw.common import picture_tiles, pictures
 from pacx.kernels.cupy_raw.common.picture_tiles import Tiles, patch_bytes
@@ -167,10 +168,16 @@ class _Launches:
 
 
 # It goes round both rings.
-_SAMPLE = Sample(
+_GIVEN = Sample(
     "pool",
     {"x": (1, 56, 6, 12), "kernel": (1, 1, 9, 13, 6, 12)},
     {"kernel_size": (9, 13), "padding": "same", "dilation": (1, 2)},
     ("bfloat16",),
 )
-VARIANT = Variant("pool_wide_windows", ("pool",), needs, plan, (_SAMPLE,))
+_GUIDED = Sample(
+    "pool",
+    {"x": (1, 16, 6, 12), "guide": (1, 2, 6, 12), "weight": (9, 13)},
+    {"kernel_size": (9, 13), "padding": "same", "affinity": DotProduct(0.5)},
+    ("float16",),
+)
+VARIANT = Variant("pool_wide_windows", ("pool",), needs, plan, (_GIVEN, _GUIDED))

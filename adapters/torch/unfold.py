@@ -64,7 +64,9 @@ def split(tensor: Tensor, axis: int, outer: int, inner: int | None = None) -> Te
 
 def unfold(image: Tensor, geometry: Geometry) -> Tensor:
     """As `(N, C, *window, *output)`."""
-    taps = Windows(geometry, image).whole(image)
+    # Joined from rows, it has plain strides. Inductor cannot order a view's symbolic ones.
+    rows = parts_of(geometry, channels=geometry.window[0])
+    taps = torch.cat(list(Windows(geometry, image).in_parts(image, rows)), 2)
     return taps.reshape(*image.shape[:2], *geometry.window, *geometry.output)
 
 
